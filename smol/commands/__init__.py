@@ -1,0 +1,1 @@
+"""One thin Typer command a file. Typer and Rich stay here."""

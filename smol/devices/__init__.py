@@ -1,0 +1,1 @@
+"""Where an executor runs, and how it is started."""

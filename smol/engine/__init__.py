@@ -1,0 +1,1 @@
+"""Executors, sampling, generation and chat."""

@@ -1,0 +1,1 @@
+"""Weight formats, their layouts, and the files that hold them."""

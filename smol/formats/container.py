@@ -1,0 +1,237 @@
+"""The GGUF container: reading and writing its header.
+
+`gguf.GGUFReader` takes seconds over a vocabulary and trusts every count, so the header is parsed here.
+"""
+
+import math
+import mmap
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from smol.errors import SmolError
+from smol.formats.metadata import Metadata, Value
+from smol.formats.registry import FORMATS_BY_ID
+from smol.formats.spec import round_up
+
+OPAQUE_TYPE_ID = 24  # I8: bytes whose meaning smol's metadata gives.
+MAX_HEADER_BYTES = 256 << 20
+MAX_KEYS = 1 << 16
+MAX_TENSORS = 1 << 18
+MAX_STRINGS = 1 << 22  # Over all arrays.
+
+_STRING, _ARRAY = 8, 9
+_NUMBER_TYPES: dict[int, np.dtype[Any]] = {
+    type_id: np.dtype(code)
+    for type_id, code in {
+        0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8",
+    }.items()
+}  # fmt: skip
+_NUMBER_IDS = {dtype: type_id for type_id, dtype in _NUMBER_TYPES.items()}
+_U32, _U64 = struct.Struct("<I"), struct.Struct("<Q")
+_AGAIN = "Download or convert it again."
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tensor as the container sees it."""
+
+    name: str
+    shape: tuple[int, ...]  # NumPy's order, the reverse of GGUF's.
+    type_id: int
+    size_bytes: int
+    offset_bytes: int = 0  # From the start of the file.
+
+
+class _MalformedError(Exception):
+    """Completes the sentence 'FILE is not a valid GGUF file: ...'."""
+
+
+def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
+    try:
+        if path.exists() and not path.is_file():
+            raise SmolError(f"{path} is not a GGUF file. For a checkpoint folder, run `smol convert` first.")
+        with path.open("rb") as file:
+            _check_magic(path, file.read(64))
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                file_bytes = len(data)
+                metadata, entries = _Parser(data).header()
+    except OSError as error:
+        raise SmolError(f"Could not read {path}: {error.strerror}. Check the path.") from error
+    except _MalformedError as error:
+        raise SmolError(f"{path} is not a valid GGUF file: {error}. {_AGAIN}") from error
+    end = max((entry.offset_bytes + entry.size_bytes for entry in entries), default=0)
+    if end > file_bytes:
+        raise SmolError(f"{path} is cut short: it has {file_bytes:,} bytes and needs {end:,}. {_AGAIN}")
+    return metadata, entries
+
+
+def encode_header(metadata: Metadata, entries: Sequence[Entry]) -> tuple[bytes, list[int]]:
+    """The padded header for tensors that lie back to back, and the file offset of each, then of the end."""
+    alignment = metadata.integer("general.alignment", 32)
+    parts = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(metadata))]
+    for key, value in metadata.items():
+        parts += [_encode_string(key), _encode_value(value)]
+    offsets = [0]
+    for entry in entries:
+        rank = len(entry.shape)
+        description = struct.pack(f"<I{rank}QIQ", rank, *reversed(entry.shape), entry.type_id, offsets[-1])
+        parts += [_encode_string(entry.name), description]
+        offsets.append(round_up(offsets[-1] + entry.size_bytes, alignment))
+    header = b"".join(parts)
+    header += bytes(-len(header) % alignment)
+    return header, [len(header) + offset for offset in offsets]
+
+
+def type_name(type_id: int) -> str:
+    import gguf
+
+    known = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
+    return known.get(type_id, f"number {type_id}")
+
+
+def not_weights(start: bytes) -> str | None:
+    """What a failed download has left in place of weights, judged by the file's first bytes."""
+    if not start:
+        return "empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the file that it points to"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "a web page"
+    return None
+
+
+def _check_magic(path: Path, start: bytes) -> None:
+    if kind := not_weights(start):
+        raise SmolError(f"{path} is {kind}. Download the model itself.")
+    if not start.startswith(b"GGUF"):
+        raise SmolError(f"{path} is not a GGUF file. Give a .gguf file, a checkpoint's folder or a hub id.")
+
+
+def _encode_string(text: str) -> bytes:
+    data = text.encode("utf-8", "surrogateescape")
+    return _U64.pack(len(data)) + data
+
+
+def _encode_value(value: Value) -> bytes:
+    if isinstance(value, str):
+        return _U32.pack(_STRING) + _encode_string(value)
+    if isinstance(value, list):
+        return struct.pack("<IIQ", _ARRAY, _STRING, len(value)) + b"".join(map(_encode_string, value))
+    if isinstance(value, np.ndarray):
+        return struct.pack("<IIQ", _ARRAY, _NUMBER_IDS[value.dtype], len(value)) + value.tobytes()
+    return _U32.pack(_NUMBER_IDS[value.dtype]) + value.tobytes()
+
+
+def _block_size(name: str, type_id: int) -> tuple[int, int]:
+    """A type's (weights, bytes) a block."""
+    if type_id == OPAQUE_TYPE_ID:
+        return 1, 1
+    if fmt := FORMATS_BY_ID.get(type_id):
+        return fmt.block, fmt.block_bytes
+    import gguf
+
+    for kind, size in gguf.GGML_QUANT_SIZES.items():
+        if kind.value == type_id:
+            return size
+    raise SmolError(
+        f"Tensor {name} has the unknown type number {type_id}. Use another quantization of the model, such as Q4_K_M."
+    )
+
+
+class _Parser:
+    def __init__(self, data: mmap.mmap) -> None:
+        self.data = data
+        self.at = 4
+        self.end = min(len(data), MAX_HEADER_BYTES)
+        self.strings_left = MAX_STRINGS
+
+    def header(self) -> tuple[Metadata, list[Entry]]:
+        version = self.number(_U32)
+        if version not in (2, 3):
+            big_endian = version & 0xFFFF == 0
+            raise _MalformedError("it is big-endian" if big_endian else f"its version is {version}, not 2 or 3")
+        n_tensors, n_keys = self.count("tensors", MAX_TENSORS), self.count("keys", MAX_KEYS)
+        metadata = Metadata()
+        for _ in range(n_keys):
+            key = self.string()
+            if key in metadata:
+                raise _MalformedError(f"the key {key} appears twice")
+            metadata[key] = self.value(key)
+        entries = [self.entry() for _ in range(n_tensors)]
+        alignment = metadata.integer("general.alignment", 32)
+        if alignment < 1:
+            raise _MalformedError(f"its alignment is {alignment}")
+        if len({entry.name for entry in entries}) < len(entries):
+            raise _MalformedError("two tensors have the same name")
+        for a, b in pairwise(sorted(entries, key=lambda entry: entry.offset_bytes)):
+            if a.offset_bytes + a.size_bytes > b.offset_bytes:
+                raise _MalformedError(f"the tensors {a.name} and {b.name} overlap")
+        start = round_up(self.at, alignment)
+        return metadata, [Entry(e.name, e.shape, e.type_id, e.size_bytes, start + e.offset_bytes) for e in entries]
+
+    def take(self, size: int) -> bytes:
+        if size > self.end - self.at:
+            if self.at + size > len(self.data):
+                raise _MalformedError("it is cut short, or a size in its header is wrong")
+            raise _MalformedError(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def number(self, kind: struct.Struct) -> int:
+        return int(kind.unpack(self.take(kind.size))[0])
+
+    def count(self, things: str, limit: int) -> int:
+        count = self.number(_U64)
+        if count > limit:
+            raise _MalformedError(f"it claims {count:,} {things}, over the limit of {limit:,}")
+        return count
+
+    def string(self) -> str:
+        return self.take(self.number(_U64)).decode("utf-8", "surrogateescape")
+
+    def strings(self) -> list[str]:
+        """`string` in a loop, inlined: a vocabulary's 100,000 strings are most of the time to a first token."""
+        count = self.count("strings", self.strings_left)
+        self.strings_left -= count
+        data, at, last, length_at = self.data, self.at, self.end - 8, _U64.unpack_from
+        strings = []
+        for _ in range(count):
+            if at > last or (stop := at + 8 + length_at(data, at)[0]) > last:
+                self.at = at
+                strings.append(self.string())
+                at = self.at
+                continue
+            strings.append(data[at + 8 : stop].decode("utf-8", "surrogateescape"))
+            at = stop
+        self.at = at
+        return strings
+
+    def value(self, key: str) -> Value:
+        type_id = self.number(_U32)
+        is_array = type_id == _ARRAY
+        if is_array:
+            type_id = self.number(_U32)
+        if type_id == _STRING:
+            return self.strings() if is_array else self.string()
+        if type_id not in _NUMBER_TYPES:
+            raise _MalformedError(f"the key {key} holds nested arrays or an unknown type")
+        dtype = _NUMBER_TYPES[type_id]
+        numbers = np.frombuffer(self.take(dtype.itemsize * (self.number(_U64) if is_array else 1)), dtype)
+        return numbers if is_array else numbers[0]
+
+    def entry(self) -> Entry:
+        name, rank = self.string(), self.number(_U32)
+        if not 1 <= rank <= 4:
+            raise _MalformedError(f"the tensor {name} has {rank} dimensions")
+        shape = tuple(reversed([self.number(_U64) for _ in range(rank)]))
+        type_id, offset = self.number(_U32), self.number(_U64)
+        block, block_bytes = _block_size(name, type_id)
+        if 0 in shape or shape[-1] % block:
+            raise _MalformedError(f"the shape {shape} of {name} does not suit its type")
+        return Entry(name, shape, type_id, math.prod(shape) // block * block_bytes, offset)

@@ -1,0 +1,198 @@
+"""A model on disk, stock, converted or packed, as metadata and logical tensors."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from smol.errors import SmolError
+from smol.formats.container import OPAQUE_TYPE_ID, Entry, read_header, type_name
+from smol.formats.layouts import LAYOUTS, STOCK, TILE_ROWS, Layout
+from smol.formats.metadata import Metadata
+from smol.formats.registry import FORMATS, FORMATS_BY_ID
+from smol.formats.spec import Bytes, Floats, WeightFormat, round_up
+
+FORMAT_VERSION = 1
+# Keys under this prefix describe one file's storage, so they are never copied to another.
+STORAGE_PREFIX = "smol.storage."
+VERSION_KEY = STORAGE_PREFIX + "version"
+TENSORS_KEY = STORAGE_PREFIX + "tensors"
+TARGET_KEY = STORAGE_PREFIX + "target"
+CHECKSUMS_KEY = STORAGE_PREFIX + "crc32"
+
+_SLAB_WEIGHTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class ForeignFormat(WeightFormat):
+    """A GGUF type that smol has no kernel for. `convert` can still read it, if the gguf package can."""
+
+    def decode(self, stock: Bytes, cols: int) -> Floats:
+        import gguf
+
+        try:
+            return np.asarray(gguf.dequantize(stock, gguf.GGMLQuantizationType(self.type_id)), np.float32)
+        except NotImplementedError:
+            raise SmolError(f"smol cannot read {self.name} tensors. Use another file of the model.") from None
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A vector, a matrix, or a stack of matrices (one for each expert)."""
+
+    name: str
+    shape: tuple[int, ...]  # NumPy's order.
+    format: WeightFormat
+    layout: Layout = STOCK
+
+    @property
+    def cols(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def rows(self) -> int:
+        return self.shape[-2] if len(self.shape) > 1 else 1
+
+    @property
+    def n_matrices(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def n_weights(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def matrix_bytes(self) -> int:
+        return self.layout.size_bytes(self.format, self.rows, self.cols)
+
+    @property
+    def size_bytes(self) -> int:
+        return self.n_matrices * self.matrix_bytes
+
+    def slabs(self) -> Iterator[range]:
+        """One matrix's rows in pieces of whole tiles, small enough to keep memory flat."""
+        step = round_up(max(1, _SLAB_WEIGHTS // self.cols), TILE_ROWS)
+        return (range(start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor starts among the container's entries."""
+
+    entry: int
+    offset_bytes: int = 0
+    one_entry_each: bool = False  # Matrix m is in entry + m, rather than straight after matrix m - 1.
+
+
+def describe(tensor: Tensor, place: Place) -> dict[str, object]:
+    """A tensor's record in the table under TENSORS_KEY."""
+    return {
+        "name": tensor.name,
+        "shape": tensor.shape,
+        "type": tensor.format.name,
+        "layout": tensor.layout.name,
+        "entry": place.entry,
+        "offset": place.offset_bytes,
+        "one_entry_each": place.one_entry_each,
+    }
+
+
+class ModelFile:
+    """Opening reads and checks the header alone. Reading rows is safe from several threads."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        stored, self.entries = read_header(path)
+        self.size_bytes = path.stat().st_size
+        version = stored.integer(VERSION_KEY, FORMAT_VERSION)
+        if version > FORMAT_VERSION:
+            raise SmolError(f"{path} has format version {version}, from a newer smol. Upgrade smol to open it.")
+        if stored.integer("split.count", 1) > 1:
+            raise SmolError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
+        self.storage = Metadata({key: value for key, value in stored.items() if _is_storage(key)})
+        self.metadata = Metadata({key: value for key, value in stored.items() if not _is_storage(key)})
+        self.target = stored.text(TARGET_KEY, "") or None  # The instruction set that a packed file is for.
+        self.tensors: dict[str, Tensor] = {}
+        self.places: dict[str, Place] = {}
+        for index, entry in enumerate(self.entries):
+            if entry.type_id != OPAQUE_TYPE_ID or TENSORS_KEY not in stored:
+                self._add(Tensor(entry.name, entry.shape, _format_of(entry)), Place(index))
+        self._add_described(stored.text(TENSORS_KEY, "[]"))
+        if not self.tensors:
+            raise SmolError(f"{path} holds no weights. Give a whole model.")
+
+    @property
+    def portable(self) -> bool:
+        """Whether stock llama.cpp opens the file."""
+        return TENSORS_KEY not in self.storage
+
+    @property
+    def bits_per_weight(self) -> float:
+        tensors = self.tensors.values()
+        return 8 * sum(tensor.size_bytes for tensor in tensors) / sum(tensor.n_weights for tensor in tensors)
+
+    def read_stock(self, tensor: Tensor, matrix: int, rows: range) -> Bytes:
+        """Stock rows of one matrix. `rows` starts at a multiple of 16, as slabs do."""
+        entry, offset = self._locate(tensor, matrix)
+        start = entry.offset_bytes + offset + tensor.layout.size_bytes(tensor.format, rows.start, tensor.cols)
+        data = self.read_bytes(start, tensor.layout.size_bytes(tensor.format, len(rows), tensor.cols))
+        return tensor.layout.unpack(tensor.format, data, len(rows), tensor.cols)
+
+    def read_floats(self, tensor: Tensor, matrix: int = 0, rows: range | None = None) -> Floats:
+        stock = self.read_stock(tensor, matrix, range(tensor.rows) if rows is None else rows)
+        return tensor.format.decode(stock, tensor.cols)
+
+    def read_bytes(self, offset: int, size: int) -> Bytes:
+        # Plain reads, not a mapping: memory stays flat, and a file that shrinks gives an error, not SIGBUS.
+        data = np.empty(size, np.uint8)
+        try:
+            with self.path.open("rb") as file:
+                file.seek(offset)
+                complete = file.readinto(data.data) == size
+        except OSError as error:
+            raise SmolError(f"Could not read {self.path}: {error.strerror}. Check the file and its disk.") from error
+        if not complete:
+            raise SmolError(f"{self.path} was cut short while smol read it. Download or convert it again.")
+        return data
+
+    def _locate(self, tensor: Tensor, matrix: int) -> tuple[Entry, int]:
+        place = self.places[tensor.name]
+        if place.one_entry_each:
+            return self.entries[place.entry + matrix], place.offset_bytes
+        return self.entries[place.entry], place.offset_bytes + matrix * tensor.matrix_bytes
+
+    def _add(self, tensor: Tensor, place: Place) -> None:
+        self.tensors[tensor.name] = tensor
+        self.places[tensor.name] = place
+
+    def _add_described(self, table: str) -> None:
+        try:
+            for row in json.loads(table):
+                tensor = Tensor(str(row["name"]), tuple(row["shape"]), FORMATS[row["type"]], LAYOUTS[row["layout"]])
+                place = Place(row["entry"], row["offset"], bool(row["one_entry_each"]))
+                numbers = (*tensor.shape, place.entry + 1, place.offset_bytes + 1)
+                if tensor.name in self.tensors or any(type(n) is not int or n < 1 for n in numbers):
+                    raise ValueError(tensor.name)
+                self._add(tensor, place)
+                for matrix in range(0 if place.one_entry_each else tensor.n_matrices - 1, tensor.n_matrices):
+                    entry, offset = self._locate(tensor, matrix)
+                    if offset + tensor.matrix_bytes > entry.size_bytes:
+                        raise ValueError(tensor.name)
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
+            raise SmolError(
+                f"{self.path} has a damaged table of tensors ({error}). Convert or repack the model again."
+            ) from error
+
+
+def _is_storage(key: str) -> bool:
+    return key.startswith((STORAGE_PREFIX, "split.")) or key == "general.alignment"
+
+
+def _format_of(entry: Entry) -> WeightFormat:
+    if fmt := FORMATS_BY_ID.get(entry.type_id):
+        return fmt
+    row_bytes = entry.size_bytes // math.prod(entry.shape[:-1])
+    return ForeignFormat(type_name(entry.type_id), entry.type_id, entry.shape[-1], row_bytes)

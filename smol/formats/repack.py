@@ -1,0 +1,168 @@
+"""The packed file: the same weights, laid out for a target's kernels, in page-aligned units with checksums."""
+
+import json
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from smol.errors import SmolError
+from smol.files import write_atomically
+from smol.formats import model_file
+from smol.formats.container import OPAQUE_TYPE_ID, Entry, encode_header
+from smol.formats.layouts import INTERLEAVED, PLANES, STOCK
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import ForeignFormat, ModelFile, Place, Tensor
+from smol.formats.registry import F32
+from smol.formats.small_blocks import IQ4_NL
+from smol.formats.spec import BlockFormat, Bytes, round_up
+from smol.reporter import SILENT, Reporter
+
+TARGETS = ("avx512", "avx2", "neon-dotprod", "neon", "armv7", "scalar")
+PAGE_BYTES = 4096
+
+_TABLE_LOOKUP_TARGETS = ("neon", "armv7")  # No int8 dot product.
+_CACHE_LINE_BYTES = 64
+_WORKERS = 4
+_READ_BYTES = 8 << 20
+
+
+@dataclass
+class _Unit:
+    name: str
+    matrix: int
+    size_bytes: int = 0
+    tensors: list[tuple[Tensor, int]] = field(default_factory=list)  # With their offsets.
+
+
+def is_packed_for(model: ModelFile, target: str) -> bool:
+    """Whether the target's kernels can run the file as it is. Several targets share their layouts."""
+    return model.target is not None and all(t == _packed_tensor(t, target) for t in model.tensors.values())
+
+
+def repack(model: ModelFile, path: Path, target: str, *, force: bool = False, reporter: Reporter = SILENT) -> None:
+    if target not in TARGETS:
+        raise SmolError(f"{target} is not a target. Choose one of {', '.join(TARGETS)}.")
+    units, table = _plan_units(model, target)
+    checksums = np.zeros(len(units), np.uint32)
+    metadata = Metadata(model.metadata)
+    metadata["general.alignment"] = np.uint32(PAGE_BYTES)
+    metadata[model_file.VERSION_KEY] = np.uint32(model_file.FORMAT_VERSION)
+    metadata[model_file.TARGET_KEY] = target
+    metadata[model_file.TENSORS_KEY] = json.dumps(table, separators=(",", ":"))
+    metadata[model_file.CHECKSUMS_KEY] = checksums
+    entries = [Entry(unit.name, (unit.size_bytes,), OPAQUE_TYPE_ID, unit.size_bytes) for unit in units]
+    header, offsets = encode_header(metadata, entries)
+    with (
+        write_atomically(path, force=force, size_bytes=offsets[-1]) as file,
+        reporter.task("Repacking", offsets[-1] - len(header)) as advance,
+        ThreadPoolExecutor(_WORKERS) as pool,
+    ):
+        file.write(header)
+        for index, unit in enumerate(units):
+            checksum = 0
+            for piece in _unit_pieces(model, unit, pool):
+                checksum = zlib.crc32(piece.data, checksum)
+                advance(file.write(piece.data))
+            checksums[index] = checksum
+            advance(file.write(bytes(offsets[index + 1] - file.tell())))
+        file.seek(0)
+        file.write(encode_header(metadata, entries)[0])  # Now with the checksums.
+
+
+def verify(model: ModelFile, reporter: Reporter = SILENT) -> None:
+    """Read every weight. A packed file is held to its checksums; any other must decode to finite numbers."""
+    damaged = _corrupt_units(model, reporter) if model.target else _non_finite_tensors(model, reporter)
+    if damaged:
+        names = ", ".join(damaged[:5]) + (f" and {len(damaged) - 5} more" if len(damaged) > 5 else "")
+        fault = "the checksum fails for" if model.target else "NaN or infinite weights are in"
+        raise SmolError(f"{model.path} is corrupt: {fault} {names}. Make or download it again.")
+
+
+def _corrupt_units(model: ModelFile, reporter: Reporter) -> list[str]:
+    checksums = model.storage.numbers(model_file.CHECKSUMS_KEY)
+    damaged = []
+    with reporter.task("Verifying", sum(entry.size_bytes for entry in model.entries)) as advance:
+        for index, entry in enumerate(model.entries):
+            checksum = 0
+            for at in range(0, entry.size_bytes, _READ_BYTES):
+                piece = model.read_bytes(entry.offset_bytes + at, min(_READ_BYTES, entry.size_bytes - at))
+                checksum = zlib.crc32(piece.data, checksum)
+                advance(len(piece))
+            if index >= len(checksums) or checksum != checksums[index]:
+                damaged.append(entry.name)
+    return damaged
+
+
+def _non_finite_tensors(model: ModelFile, reporter: Reporter) -> list[str]:
+    damaged = []
+    tensors = model.tensors.values()
+    with (
+        reporter.task("Verifying", sum(t.size_bytes for t in tensors)) as advance,
+        np.errstate(invalid="ignore"),
+    ):
+        for tensor in tensors:
+            slabs = ((matrix, rows) for matrix in range(tensor.n_matrices) for rows in tensor.slabs())
+            if not all(np.isfinite(model.read_floats(tensor, *slab)).all() for slab in slabs):
+                damaged.append(tensor.name)
+            advance(tensor.size_bytes)
+    return damaged
+
+
+def _packed_tensor(tensor: Tensor, target: str) -> Tensor:
+    if len(tensor.shape) == 1:
+        return Tensor(tensor.name, tensor.shape, F32, STOCK)
+    if isinstance(tensor.format, ForeignFormat):
+        raise SmolError(
+            f"Tensor {tensor.name} has the type {tensor.format.name}, which smol has no kernel for. "
+            "Use another file of the model, or run `smol convert` on this one with `--type q4_k`."
+        )
+    # A codebook's levels are no sum of their bits, so planes cannot serve it.
+    additive = isinstance(tensor.format, BlockFormat) and tensor.format is not IQ4_NL
+    layout = PLANES if additive and target in _TABLE_LOOKUP_TARGETS else INTERLEAVED
+    return Tensor(tensor.name, tensor.shape, tensor.format, layout)
+
+
+def _plan_units(model: ModelFile, target: str) -> tuple[list[_Unit], list[dict[str, object]]]:
+    """One unit for each tensor, except that a layer's stacks are regrouped into one unit for each expert."""
+    units: list[_Unit] = []
+    first_units: dict[tuple[str, int], int] = {}
+    table = []
+    for source in model.tensors.values():
+        tensor = _packed_tensor(source, target)
+        stacked = len(tensor.shape) > 2
+        name = ".".join(tensor.name.split(".")[:2]) + ".expert" if stacked else tensor.name
+        first = first_units.setdefault((name, tensor.n_matrices), len(units))
+        if first == len(units):
+            units += [_Unit(f"{name}.{m}" if stacked else name, m) for m in range(tensor.n_matrices)]
+        offset = round_up(units[first].size_bytes, _CACHE_LINE_BYTES)
+        for unit in units[first : first + tensor.n_matrices]:
+            unit.tensors.append((tensor, offset))
+            unit.size_bytes = offset + tensor.matrix_bytes
+        table.append(model_file.describe(tensor, Place(first, offset, stacked)))
+    return units, table
+
+
+def _unit_pieces(model: ModelFile, unit: _Unit, pool: ThreadPoolExecutor) -> Iterator[Bytes]:
+    def pack(tensor: Tensor, rows: range, gap: int) -> Bytes:
+        source = model.tensors[tensor.name]
+        stock = model.read_stock(source, unit.matrix, rows)
+        if source.format != tensor.format:
+            stock = np.ascontiguousarray(source.format.decode(stock, source.cols)).view(np.uint8)
+        packed = tensor.layout.pack(tensor.format, stock, tensor.cols)
+        return np.pad(packed, (gap, 0)) if gap else packed
+
+    pending: deque[Future[Bytes]] = deque()
+    end = 0
+    for tensor, offset in unit.tensors:
+        for rows in tensor.slabs():
+            pending.append(pool.submit(pack, tensor, rows, offset - end if rows.start == 0 else 0))
+            if len(pending) > _WORKERS:
+                yield pending.popleft().result()
+        end = offset + tensor.matrix_bytes
+    while pending:
+        yield pending.popleft().result()

@@ -1,0 +1,54 @@
+"""The ternary and 1-bit formats: one float16 scale, and little more than each weight's sign.
+
+TQ1_0  32 + 16 bytes of five trits each | 4 bytes of four trits | d
+TQ2_0  64 bytes of 2-bit codes | d
+Q1_0   d | 16 bytes: bit j is set where weight j is +d
+"""
+
+import numpy as np
+
+from smol.formats.spec import BlockFormat, Bytes, Fields, half_bytes, pack_bits, read_half, unpack_bits
+
+
+def unpack_trits(packed: Bytes, count: int = 5) -> Bytes:
+    """[n, run] to [n, count * run]. A byte is a fraction in base 3, and its k-th digit is in the k-th run."""
+    return np.hstack([((packed * np.uint8(3**k)).astype(np.uint16) * 3 >> 8) for k in range(count)]).astype(np.uint8)
+
+
+def pack_trits(trits: Bytes, count: int = 5) -> Bytes:
+    runs = trits.reshape(len(trits), count, -1).astype(np.uint16)
+    number = runs[:, 0] * 81
+    for k in range(1, count):
+        number += runs[:, k] * 3 ** (4 - k)
+    return ((number * 256 + 242) // 243).astype(np.uint8)
+
+
+def _split_tq1(blocks: Bytes) -> Fields:
+    runs = [unpack_trits(blocks[:, :32]), unpack_trits(blocks[:, 32:48]), unpack_trits(blocks[:, 48:52], 4)]
+    return Fields(np.hstack(runs), read_half(blocks, 52))
+
+
+def _join_tq1(f: Fields) -> Bytes:
+    runs = [pack_trits(f.codes[:, :160]), pack_trits(f.codes[:, 160:240]), pack_trits(f.codes[:, 240:], 4)]
+    return np.hstack([*runs, half_bytes(f.d)])
+
+
+def _split_tq2(blocks: Bytes) -> Fields:
+    return Fields(unpack_bits(blocks[:, :64], 2, 32), read_half(blocks, 64))
+
+
+def _join_tq2(f: Fields) -> Bytes:
+    return np.hstack([pack_bits(f.codes, 2, 32), half_bytes(f.d)])
+
+
+def _split_q1(blocks: Bytes) -> Fields:
+    return Fields(np.unpackbits(blocks[:, 2:], axis=1, bitorder="little"), read_half(blocks, 0))
+
+
+def _join_q1(f: Fields) -> Bytes:
+    return np.hstack([half_bytes(f.d), np.packbits(f.codes, axis=1, bitorder="little")])
+
+
+TQ1_0 = BlockFormat("TQ1_0", 34, 256, 54, 2, (-1, 0, 1), _split_tq1, _join_tq1)
+TQ2_0 = BlockFormat("TQ2_0", 35, 256, 66, 2, (-1, 0, 1, 2), _split_tq2, _join_tq2)
+Q1_0 = BlockFormat("Q1_0", 41, 128, 18, 1, (-1, 1), _split_q1, _join_q1)

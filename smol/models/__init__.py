@@ -1,0 +1,1 @@
+"""Checkpoint readers, architectures, tokenizers and chat templates."""

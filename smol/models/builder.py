@@ -1,0 +1,62 @@
+"""The bookkeeping of building a program: weights by name, and room for buffers."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from smol.errors import SmolError
+from smol.formats.model_file import ModelFile
+from smol.formats.spec import round_up
+from smol.program import Buffer, KvType, Logits, Op, Program, Unit, Weight
+
+# Long batches amortise reading and unpacking the weights, but the scratch is RAM that a device lacks.
+_SCRATCH_BYTES = 10 << 20
+_MAX_BATCH = 256
+_CACHE_LINE_FLOATS = 16
+
+
+class ProgramBuilder:
+    def __init__(self, model: ModelFile) -> None:
+        self.model = model
+        self.ops: list[Op] = []
+        self._unused = set(model.tensors)
+        self._in_use = 0
+        self._scratch_width = 0
+
+    def has(self, name: str) -> bool:
+        return name in self.model.tensors
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        self.claim(name, *shape)
+        tensor, place = self.model.tensors[name], self.model.places[name]
+        return Weight(place.entry, place.offset_bytes, tensor.format.type_id, tensor.rows, tensor.cols)
+
+    def claim(self, name: str, *shape: int) -> None:
+        """Check a tensor's shape, and count it as used."""
+        tensor = self.model.tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            fault = "is missing" if tensor is None else f"has the shape {tensor.shape}, not {shape}"
+            raise SmolError(f"The model's tensor {name} {fault}. Download or convert the model again.")
+        self._unused.discard(name)
+
+    def buffer(self, name: str, width: int) -> Buffer:
+        buffer = Buffer(name, self._in_use, width)
+        self._in_use += round_up(width, _CACHE_LINE_FLOATS)
+        self._scratch_width = max(self._scratch_width, self._in_use)
+        return buffer
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Buffers made inside give their room back at the end."""
+        in_use = self._in_use
+        yield
+        self._in_use = in_use
+
+    def finish(self, logits: Logits, context: int, kv_type: KvType) -> Program:
+        if self._unused:
+            raise SmolError(
+                f"The model has a tensor that smol does not know, {min(self._unused)}, and would be wrong without it. "
+                "Use a model of a supported family."
+            )
+        units = tuple(Unit(entry.offset_bytes, entry.size_bytes) for entry in self.model.entries)
+        batch = max(1, min(_MAX_BATCH, context, _SCRATCH_BYTES // (4 * self._scratch_width)))
+        return Program(units, (*self.ops, logits), self._scratch_width, batch, context, kv_type, logits.head.rows)

@@ -1,0 +1,167 @@
+"""The program of a pre-norm transformer decoder, which architectures share and configure."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from smol import program as op
+from smol.errors import SmolError
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import ModelFile
+from smol.models.builder import ProgramBuilder
+from smol.program import Buffer, KvType, Program
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    n_layers: int
+    dim: int
+    ffn_dim: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    trained_context: int
+    norm_eps: float
+    rope_dim: int
+    rope_base: float
+    rope_factor: float  # Positions are divided by it.
+    attention_scale: float
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    logit_scale: float = 1.0
+    n_experts: int = 0
+    n_experts_used: int = 0
+
+
+def read_decoder_config(metadata: Metadata) -> DecoderConfig:
+    """From the GGUF keys that all decoders use."""
+    prefix = metadata.text("general.architecture") + "."
+
+    def count(key: str, default: int | None = None) -> int:
+        value = metadata.integer(prefix + key, default)
+        if value < 1:
+            raise SmolError(f"The model's {prefix}{key} is {value}. Download or convert the model again.")
+        return value
+
+    dim, n_heads = count("embedding_length"), count("attention.head_count")
+    n_kv_heads, head_dim = count("attention.head_count_kv", n_heads), count("attention.key_length", dim // n_heads)
+    rope_dim = count("rope.dimension_count", head_dim)
+    n_experts = metadata.integer(prefix + "expert_count", 0)
+    n_experts_used = count("expert_used_count") if n_experts else 0
+    if n_heads % n_kv_heads or rope_dim % 2 or rope_dim > head_dim or n_experts_used > n_experts:
+        raise SmolError("The model's counts of heads or experts contradict each other. Download or convert it again.")
+    rope_scaling = metadata.text(prefix + "rope.scaling.type", "linear")
+    if rope_scaling not in ("none", "linear"):
+        raise SmolError(f"The model uses {rope_scaling} RoPE scaling, which smol lacks. Use a model without it.")
+    rope_factor = metadata.number(prefix + "rope.scaling.factor", metadata.number(prefix + "rope.scale_linear", 0))
+    return DecoderConfig(
+        n_layers=count("block_count"),
+        dim=dim,
+        ffn_dim=count("feed_forward_length"),
+        n_heads=n_heads,
+        n_kv_heads=n_kv_heads,
+        head_dim=head_dim,
+        trained_context=count("context_length"),
+        norm_eps=metadata.number(prefix + "attention.layer_norm_rms_epsilon"),
+        rope_dim=rope_dim,
+        rope_base=metadata.number(prefix + "rope.freq_base", 10000),
+        rope_factor=rope_factor if rope_factor and rope_scaling == "linear" else 1.0,
+        attention_scale=head_dim**-0.5,
+        n_experts=n_experts,
+        n_experts_used=n_experts_used,
+    )
+
+
+def build_decoder(model: ModelFile, config: DecoderConfig, context: int, kv_type: KvType) -> Program:
+    """Any file can be checked by building its program, but only a packed file's program can be run."""
+    return _Decoder(model, config).build(context, kv_type)
+
+
+class _Decoder(ProgramBuilder):
+    def __init__(self, model: ModelFile, config: DecoderConfig) -> None:
+        super().__init__(model)
+        self.config = config
+        self.x = self.buffer("residual", config.dim)
+        self.normed = self.buffer("normed", config.dim)
+        self.angles = self.buffer("angles", config.rope_dim)
+
+    def build(self, context: int, kv_type: KvType) -> Program:
+        config = self.config
+        embedding = self.model.tensors.get("token_embd.weight")
+        n_vocab = embedding.rows if embedding else 0
+        table = self.weight("token_embd.weight", n_vocab, config.dim)
+        self.ops += [op.Embed(self.x, table, config.embedding_scale), op.RopeAngles(self.angles, self.frequencies())]
+        for layer in range(config.n_layers):
+            with self.scope():
+                self.attention(layer)
+            with self.scope():
+                self.norm(f"blk.{layer}.ffn_norm")
+                (self.experts if config.n_experts else self.feed_forward)(f"blk.{layer}.ffn_")
+        self.norm("output_norm")
+        head = self.weight("output.weight", n_vocab, config.dim) if self.has("output.weight") else table
+        return self.finish(op.Logits(self.normed, head, config.logit_scale), context, kv_type)
+
+    def frequencies(self) -> tuple[float, ...]:
+        config = self.config
+        frequencies = config.rope_base ** -(np.arange(0, config.rope_dim, 2) / config.rope_dim) / config.rope_factor
+        if self.has("rope_freqs.weight"):  # Llama 3 stretches each frequency by a factor of its own.
+            self.claim("rope_freqs.weight", config.rope_dim // 2)
+            frequencies /= self.model.read_floats(self.model.tensors["rope_freqs.weight"])[0]
+        return tuple(frequencies.astype(np.float32).tolist())
+
+    def norm(self, name: str) -> None:
+        gain = self.weight(name + ".weight", self.config.dim)
+        self.ops.append(op.RmsNorm(self.normed, self.x, gain, self.config.norm_eps))
+
+    def bias(self, name: str, out: Buffer, scale: float = 1.0) -> None:
+        if self.has(name + ".bias"):
+            self.ops.append(op.AddBias(out, self.weight(name + ".bias", out.width), scale))
+
+    def add_to_residual(self, name: str, x: Buffer) -> None:
+        weight = self.weight(name + ".weight", self.config.dim, x.width)
+        self.ops.append(op.MatMulAdd(self.x, x, weight, self.config.residual_scale))
+        self.bias(name, self.x, self.config.residual_scale)
+
+    def attention(self, layer: int) -> None:
+        config, prefix = self.config, f"blk.{layer}.attn_"
+        q = self.buffer("q", config.n_heads * config.head_dim)
+        k = self.buffer("k", config.n_kv_heads * config.head_dim)
+        v = self.buffer("v", k.width)
+        attended = self.buffer("attended", q.width)
+        self.norm(prefix + "norm")
+        weights = tuple(self.weight(f"{prefix}{out.name}.weight", out.width, config.dim) for out in (q, k, v))
+        self.ops.append(op.MatMul((q, k, v), self.normed, weights))
+        for out in (q, k, v):
+            self.bias(prefix + out.name, out)
+        self.ops += [op.Rope(q, self.angles, config.head_dim), op.Rope(k, self.angles, config.head_dim)]
+        self.ops.append(op.Attention(attended, q, k, v, layer, config.head_dim, config.attention_scale))
+        if layer == config.n_layers - 1:
+            self.ops.append(op.DropUnscored())
+        self.add_to_residual(prefix + "output", attended)
+
+    def feed_forward(self, prefix: str) -> None:
+        hidden = self.buffer("hidden", self.config.ffn_dim)
+        gate, up = (self.weight(f"{prefix}{name}.weight", hidden.width, self.config.dim) for name in ("gate", "up"))
+        self.ops.append(op.GatedMatMul(hidden, self.normed, gate, up))
+        self.add_to_residual(prefix + "down", hidden)
+
+    def experts(self, prefix: str) -> None:
+        config = self.config
+        n, k, dim, ffn_dim = config.n_experts, config.n_experts_used, config.dim, config.ffn_dim
+        logits, route = self.buffer("router_logits", n), self.buffer("route", 2 * k)
+        self.ops += [
+            op.MatMul((logits,), self.normed, (self.weight(prefix + "gate_inp.weight", n, dim),)),
+            op.Route(route, logits),
+            op.Experts(
+                out=self.x,
+                x=self.normed,
+                route=route,
+                hidden=self.buffer("hidden", k * ffn_dim),
+                results=self.buffer("results", k * dim),
+                gate=self.weight(prefix + "gate_exps.weight", n, ffn_dim, dim),
+                up=self.weight(prefix + "up_exps.weight", n, ffn_dim, dim),
+                down=self.weight(prefix + "down_exps.weight", n, dim, ffn_dim),
+                n_experts=n,
+                scale=config.residual_scale,
+            ),
+        ]

@@ -1,0 +1,27 @@
+"""The model families that smol knows."""
+
+from smol.errors import SmolError
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import ModelFile
+from smol.models.architecture import Architecture
+from smol.models.decoder import DecoderConfig, build_decoder
+from smol.models.granitemoe import GRANITE_MOE
+from smol.models.llama import LLAMA
+from smol.program import KvType, Program
+
+ARCHITECTURES = {architecture.name: architecture for architecture in (LLAMA, GRANITE_MOE)}
+
+
+def architecture_named(name: str) -> Architecture:
+    if name not in ARCHITECTURES:
+        raise SmolError(f"smol does not know the architecture {name!r}. Use a model of: {', '.join(ARCHITECTURES)}.")
+    return ARCHITECTURES[name]
+
+
+def decoder_config(metadata: Metadata) -> DecoderConfig:
+    return architecture_named(metadata.text("general.architecture")).decoder_config(metadata)
+
+
+def build_program(model: ModelFile, context: int, kv_type: KvType = "f16") -> Program:
+    """Refuses a model with a missing, misshapen or unknown tensor. Only a packed file's program can be run."""
+    return build_decoder(model, decoder_config(model.metadata), context, kv_type)
