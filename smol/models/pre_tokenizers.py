@@ -1,0 +1,32 @@
+"""How byte-level BPE cuts text into words. GGUF holds only a name for this, so here is what each name means."""
+
+from dataclasses import dataclass, field
+
+DIGIT = r"\p{N}"
+GPT2_WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+_LLAMA3_WORD = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+_QWEN2_WORD = _LLAMA3_WORD.replace(r"\p{N}{1,3}", DIGIT)
+
+
+@dataclass(frozen=True)
+class PreTokenizer:
+    patterns: tuple[str, ...]  # Each in turn cuts its matches out of the pieces so far.
+    nfc: bool = False  # Text is normalised first.
+    ignore_merges: bool = False  # A word that is a token is taken whole.
+    adds_bos: bool = field(default=False, compare=False)  # For files that don't say.
+
+
+# The first name of each group is the one that smol writes.
+_GROUPS = {
+    ("gpt-2", "phi-2"): PreTokenizer((GPT2_WORD,)),
+    ("smollm", "starcoder", "refact"): PreTokenizer((DIGIT, GPT2_WORD)),
+    ("olmo", "mpt"): PreTokenizer((GPT2_WORD,), nfc=True),
+    ("llama-bpe", "llama3", "llama-v3"): PreTokenizer((_LLAMA3_WORD,), ignore_merges=True, adds_bos=True),
+    ("dbrx", "smaug-bpe"): PreTokenizer((_LLAMA3_WORD,)),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_QWEN2_WORD,), nfc=True),
+}
+PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _GROUPS.items() for name in names}

@@ -1,0 +1,32 @@
+"""The parts of a GGUF vocabulary that its writer and its readers must agree on."""
+
+from enum import IntEnum, StrEnum
+
+SPACE_MARK = "\u2581"  # SentencePiece's space.
+
+# The keys that llama.cpp stops at.
+STOP_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
+
+# What a tokenizer.json can say and llama.cpp's keys cannot. llama.cpp ignores these.
+STOP_IDS_KEY = "tokenizer.smol.stop_ids"
+SPACE_PREFIX_KEY = "tokenizer.smol.space_prefix"
+LSTRIP_IDS_KEY = "tokenizer.smol.lstrip_ids"  # Added tokens that swallow the white space before them,
+RSTRIP_IDS_KEY = "tokenizer.smol.rstrip_ids"  # and after them.
+
+
+class TokenType(IntEnum):
+    NORMAL = 1
+    UNKNOWN = 2
+    CONTROL = 3  # A special token.
+    USER_DEFINED = 4  # An added token that is ordinary text.
+    UNUSED = 5  # Padding.
+    BYTE = 6
+
+
+class SpacePrefix(StrEnum):
+    """Which runs of text between added tokens SentencePiece-style BPE starts with a space."""
+
+    NEVER = "never"
+    FIRST = "first"  # One that opens the text, unless it has a space already.
+    ALWAYS = "always"  # Any that has none.
+    EXTRA = "extra"  # All, even those that have one. llama.cpp does this.

@@ -1,0 +1,266 @@
+"""A checkpoint's tokenizer files, as the `tokenizer.*` keys of a GGUF file."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smol.errors import SmolError
+from smol.formats.metadata import Metadata
+from smol.models.json_files import read_json, read_text
+from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PRE_TOKENIZERS, PreTokenizer
+from smol.models.token_keys import (
+    LSTRIP_IDS_KEY,
+    RSTRIP_IDS_KEY,
+    SPACE_MARK,
+    SPACE_PREFIX_KEY,
+    STOP_IDS_KEY,
+    STOP_KEYS,
+    SpacePrefix,
+    TokenType,
+)
+
+Json = dict[str, Any]
+
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
+_PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
+
+
+class _UnsupportedError(Exception):
+    """Completes the sentence 'The tokenizer in FOLDER ...'."""
+
+
+def vocabulary_metadata(folder: Path, n_rows: int) -> Metadata:
+    """The vocabulary, padded to the embedding's `n_rows`, with its special tokens and chat templates."""
+    if not (folder / "tokenizer.json").exists():
+        raise SmolError(
+            f"{folder} has no tokenizer.json. Copy it from the model's repository, or write it with transformers: "
+            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
+        )
+    try:
+        return _convert(folder, n_rows)
+    except _UnsupportedError as error:
+        raise SmolError(
+            f"The tokenizer in {folder} {error}. smol cannot reproduce that, and a guess would give wrong tokens. "
+            "Use a model with a GPT-2, SmolLM, Llama or Qwen2 kind of tokenizer."
+        ) from error
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        # JSON of the wrong shape, at any depth.
+        raise SmolError(
+            f"The tokenizer files in {folder} are malformed ({type(error).__name__}: {error}). "
+            "Download the checkpoint again."
+        ) from error
+
+
+def _convert(folder: Path, n_rows: int) -> Metadata:
+    spec = read_json(folder / "tokenizer.json")
+    config, generation, model_config, names = (
+        read_json(path) if (path := folder / f"{name}.json").exists() else {}
+        for name in ("tokenizer_config", "generation_config", "config", "special_tokens_map")
+    )
+    config = names | config
+    model = spec["model"]
+    if model.get("type", "BPE") != "BPE":
+        raise _UnsupportedError(f"is a {model['type']} model, not BPE")
+    for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
+        if model.get(option):
+            raise _UnsupportedError(f"uses the BPE option {option}")
+
+    added = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
+    added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
+    tokens, types = _token_table(folder, model["vocab"], added, n_rows)
+    ids = {token: id_ for id_, token in enumerate(tokens)}
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    for left, right in merges:
+        if " " in left + right or not (left in ids and right in ids and left + right in ids):
+            raise ValueError(f"the merge of {left!r} and {right!r} does not fit the vocabulary")
+
+    metadata = _sentencepiece(spec, ids, merges, n_rows) if model.get("byte_fallback") else _byte_level(spec)
+    named = {role: ids.get(_content(config.get(f"{role}_token"))) for role in ("bos", "eos", "unk", "pad")}
+    for role, id_ in named.items():
+        # A chat template spells BOS and EOS out, so they must be special even where they are not added tokens.
+        if id_ is not None and (role in ("bos", "eos") or id_ in added):
+            types[id_] = TokenType.CONTROL
+    if model.get("byte_fallback"):
+        types[[ids[token] for token in _BYTE_TOKENS]] = TokenType.BYTE
+    metadata["tokenizer.ggml.tokens"] = tokens
+    metadata["tokenizer.ggml.token_type"] = types
+    metadata["tokenizer.ggml.merges"] = [" ".join(merge) for merge in merges]
+    metadata |= _added_token_options(spec, added)
+    metadata |= _special_ids(spec, config, named, [generation, model_config], n_rows)
+    metadata |= _templates(folder, config)
+    return metadata
+
+
+def _token_table(
+    folder: Path, vocab: dict[str, int], added: dict[int, Json], n_rows: int
+) -> tuple[list[str], NDArray[np.int32]]:
+    tokens = [f"[PAD{id_}]" for id_ in range(n_rows)]
+    types = [TokenType.UNUSED] * n_rows
+    entries = [(id_, token, TokenType.NORMAL) for token, id_ in vocab.items()]
+    entries += [
+        (id_, token["content"], TokenType.CONTROL if token.get("special") else TokenType.USER_DEFINED)
+        for id_, token in added.items()
+    ]
+    for id_, token, kind in entries:
+        if not 0 <= id_ < n_rows:
+            raise SmolError(
+                f"The token {token!r} in {folder} has the id {id_:,}, but the model's embedding has {n_rows:,} rows. "
+                "Use the tokenizer that the model was trained with, or resize its embedding."
+            )
+        if not isinstance(token, str):
+            raise TypeError(f"token {id_} is not text")
+        tokens[id_], types[id_] = token, kind
+    return tokens, np.array(types, np.int32)
+
+
+def _content(token: str | Json | None) -> Any:
+    return token["content"] if isinstance(token, dict) else token
+
+
+def _steps(stage: Json | None) -> list[Json]:
+    """A normalizer, pre-tokenizer or post-processor, with its sequences flattened."""
+    if stage is None:
+        return []
+    if stage["type"] != "Sequence":
+        return [stage]
+    inner = stage.get("normalizers") or stage.get("pretokenizers") or stage.get("processors") or []
+    return [step for part in inner for step in _steps(part)]
+
+
+def _unknown_splitting(spec: Json) -> _UnsupportedError:
+    found = json.dumps([*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))])
+    return _UnsupportedError(f"has an unknown pre-tokenizer or normalizer: {found[:300]}")
+
+
+def _byte_level(spec: Json) -> Metadata:
+    normalizers, steps = _steps(spec.get("normalizer")), _steps(spec.get("pre_tokenizer"))
+    if normalizers not in ([], [{"type": "NFC"}]) or not steps:
+        raise _unknown_splitting(spec)
+    *splits, last = steps
+    if last["type"] != "ByteLevel" or last.get("add_prefix_space"):
+        raise _unknown_splitting(spec)
+    patterns = [_pattern(spec, step) for step in splits] + [GPT2_WORD] * last.get("use_regex", True)
+    found = PreTokenizer(tuple(patterns), bool(normalizers), bool(spec["model"].get("ignore_merges")))
+    for name, known in PRE_TOKENIZERS.items():
+        if known == found:
+            return Metadata({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name})
+    raise _unknown_splitting(spec)
+
+
+def _pattern(spec: Json, step: Json) -> str:
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return DIGIT
+    # Removing all but the matches isolates them too, since the known word patterns match every character.
+    if step["type"] == "Split" and "Regex" in step["pattern"]:
+        pattern: str = step["pattern"]["Regex"]
+        action = step["behavior"], step.get("invert", False)
+        if action == ("Isolated", False) or (action == ("Removed", True) and pattern != DIGIT):
+            return pattern
+    raise _unknown_splitting(spec)
+
+
+def _sentencepiece(spec: Json, ids: dict[str, int], merges: list[list[str]], n_rows: int) -> Metadata:
+    if spec["model"].get("ignore_merges") or not all(token in ids for token in _BYTE_TOKENS):
+        raise _UnsupportedError("has byte fallback with ignore_merges, or without all 256 byte tokens")
+    prefix = _space_prefix(spec)
+    # llama.cpp reads no merges here: it joins the pair whose result has the best score.
+    scores = np.full(n_rows, -len(merges), np.float32)
+    for rank, (left, right) in reversed(list(enumerate(merges))):
+        scores[ids[left + right]] = -rank
+    return Metadata(
+        {
+            "tokenizer.ggml.model": "llama",
+            "tokenizer.ggml.pre": "default",
+            "tokenizer.ggml.scores": scores,
+            "tokenizer.ggml.add_space_prefix": np.bool_(prefix != SpacePrefix.NEVER),
+            SPACE_PREFIX_KEY: prefix.value,
+        }
+    )
+
+
+def _space_prefix(spec: Json) -> SpacePrefix:
+    match _steps(spec.get("normalizer")), _steps(spec.get("pre_tokenizer")):
+        case normalizers, [] if normalizers == [_PREPEND_MARK, _MARK_SPACES]:
+            return SpacePrefix.EXTRA
+        case normalizers, [] if normalizers == [_MARK_SPACES]:
+            return SpacePrefix.NEVER
+        case [], [{"type": "Metaspace", "split": False, "replacement": mark} as step] if mark == SPACE_MARK:
+            return SpacePrefix(step["prepend_scheme"])
+    raise _unknown_splitting(spec)
+
+
+def _added_token_options(spec: Json, added: dict[int, Json]) -> Metadata:
+    marks_spaces = _MARK_SPACES in _steps(spec.get("normalizer"))
+    for token in added.values():
+        if token.get("single_word"):
+            raise _UnsupportedError(f"matches the added token {token['content']!r} only as a whole word")
+        if marks_spaces and token.get("normalized") and not token.get("special"):
+            raise _UnsupportedError(f"matches the added token {token['content']!r} only after normalising it")
+    metadata = Metadata()
+    for key, option in ((LSTRIP_IDS_KEY, "lstrip"), (RSTRIP_IDS_KEY, "rstrip")):
+        if ids := [id_ for id_, token in added.items() if token.get(option)]:
+            metadata[key] = np.array(ids, np.int32)
+    return metadata
+
+
+def _special_ids(
+    spec: Json, config: Json, named: dict[str, int | None], model_configs: list[Json], n_rows: int
+) -> Metadata:
+    def candidates(role: str) -> list[int]:
+        values = [named[role], *(source.get(f"{role}_token_id") for source in model_configs)]
+        flat = [id_ for value in values for id_ in (value if isinstance(value, list) else [value])]
+        # Configs hold placeholders such as -1, and defaults that are past a small vocabulary.
+        return list(dict.fromkeys(id_ for id_ in flat if isinstance(id_, int) and 0 <= id_ < n_rows))
+
+    opening = _opening_ids(spec)
+    if opening and (len(opening) > 1 or not 0 <= opening[0] < n_rows):
+        raise _UnsupportedError(f"starts every text with the ids {opening}, which are not one BOS token")
+    bos, stops = opening or candidates("bos"), candidates("eos")
+    adds_bos = bool(opening) if opening is not None else bool(bos and config.get("add_bos_token"))
+    found = {
+        "tokenizer.ggml.bos_token_id": bos,
+        "tokenizer.ggml.unknown_token_id": candidates("unk"),
+        "tokenizer.ggml.padding_token_id": candidates("pad"),
+    } | {key: [id_] for key, id_ in zip(STOP_KEYS, stops, strict=False)}
+    metadata = Metadata({key: np.uint32(ids[0]) for key, ids in found.items() if ids})
+    metadata["tokenizer.ggml.add_bos_token"] = np.bool_(adds_bos)
+    if stops:
+        metadata[STOP_IDS_KEY] = np.array(stops, np.int32)
+    return metadata
+
+
+def _opening_ids(spec: Json) -> list[int] | None:
+    """What the post-processor puts before a text, or None if it has no say."""
+    for step in _steps(spec.get("post_processor")):
+        if step["type"] == "TemplateProcessing":
+            before = step["single"][: ["Sequence" in item for item in step["single"]].index(True)]
+            return [id_ for item in before for id_ in step["special_tokens"][item["SpecialToken"]["id"]]["ids"]]
+        if step["type"] != "ByteLevel":
+            raise _UnsupportedError(f"has the post-processor {step['type']}")
+    return None
+
+
+def _templates(folder: Path, config: Json) -> Metadata:
+    # As in transformers, template files replace whatever the config holds.
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    given = {name: read_text(path) for name, path in files.items()} or config.get("chat_template") or {}
+    if isinstance(given, str):
+        given = {"default": given}
+    elif isinstance(given, list):
+        given = {entry["name"]: entry["template"] for entry in given}
+    if not all(isinstance(source, str) for source in given.values()):
+        raise TypeError("a chat template is not text")
+    others = {re.sub("[^A-Za-z0-9]", "_", name): source for name, source in given.items() if name != "default"}
+    metadata = Metadata({f"tokenizer.chat_template.{name}": source for name, source in others.items()})
+    if others:
+        metadata["tokenizer.chat_templates"] = list(others)
+    if "default" in given:
+        metadata["tokenizer.chat_template"] = given["default"]
+    return metadata
