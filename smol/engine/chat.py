@@ -1,0 +1,58 @@
+"""A conversation. Each turn's prompt starts like the last one, so the generator runs only what is new."""
+
+from typing import NamedTuple
+
+from smol.engine.generation import Generator
+from smol.engine.reply import Reply
+from smol.engine.sampling import Sampling
+from smol.errors import SmolError
+from smol.models.chat_template import ChatTemplate
+
+
+class _Turn(NamedTuple):
+    text: str
+    reply: Reply
+
+
+class Chat:
+    """With no template, the messages are joined as they are, and the model completes that text."""
+
+    def __init__(self, generator: Generator, template: ChatTemplate | None, system_prompt: str | None = None) -> None:
+        self._generator = generator
+        self._template = template
+        self._system_prompt = system_prompt
+        self._turns: list[_Turn] = []
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """A copy of the history. A reply that was abandoned counts as far as it got."""
+        return self._messages(self._turns)
+
+    def send(self, text: str, sampling: Sampling, max_tokens: int | None = None) -> Reply:
+        return self._answer(self._turns, text, sampling, max_tokens)
+
+    def regenerate(self, sampling: Sampling, max_tokens: int | None = None) -> Reply:
+        """A new reply in place of the last one."""
+        if not self._turns:
+            raise SmolError("There is no reply to make again yet. Send a message first.")
+        return self._answer(self._turns[:-1], self._turns[-1].text, sampling, max_tokens)
+
+    def clear(self) -> None:
+        """Forget all but the system prompt."""
+        self._turns = []
+
+    def _answer(self, earlier: list[_Turn], text: str, sampling: Sampling, max_tokens: int | None) -> Reply:
+        messages = [*self._messages(earlier), {"role": "user", "content": text}]
+        if self._template:
+            prompt = self._template.encode(messages)
+        else:
+            prompt = self._generator.tokenizer.encode("".join(message["content"] for message in messages))
+        reply = self._generator.generate(prompt, sampling, max_tokens)
+        self._turns = [*earlier, _Turn(text, reply)]  # Only now, so that a refused turn changes nothing.
+        return reply
+
+    def _messages(self, turns: list[_Turn]) -> list[dict[str, str]]:
+        messages = [] if self._system_prompt is None else [{"role": "system", "content": self._system_prompt}]
+        for turn in turns:
+            messages += [{"role": "user", "content": turn.text}, {"role": "assistant", "content": turn.reply.text}]
+        return messages

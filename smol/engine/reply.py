@@ -1,0 +1,72 @@
+"""A reply in the making: its text piece by piece, and how fast it came."""
+
+from collections.abc import Collection, Iterator
+from time import perf_counter
+from typing import Literal, NamedTuple, Self
+
+from smol.models.tokenizer import Tokenizer
+
+StopReason = Literal["stop", "length", "context"]
+
+
+class Trip(NamedTuple):
+    """What one call of the executor gave."""
+
+    tokens: list[int]
+    n_run: int  # Tokens that the model ran for it.
+
+
+class Reply:
+    """Iterate for the text as it is made, or call `finish`. The model runs only while you do.
+
+    The attributes cover what has been handed out so far. A speed is 0.0 until it can be measured.
+    """
+
+    def __init__(
+        self, prompt_tokens: list[int], trips: Iterator[Trip], tokenizer: Tokenizer, max_tokens: int | None
+    ) -> None:
+        self.prompt_tokens = prompt_tokens
+        self.tokens: list[int] = []  # Without the stop token.
+        self.text = ""
+        self.stop_reason: StopReason | None = None  # None until the end, and after an error or an interrupt.
+        self.prefill_tok_s = 0.0  # Over the prompt tokens that were not cached.
+        self.decode_tok_s = 0.0  # The tokens after the first, a stop token too, over the time since the first.
+        self._stream = tokenizer.stream(after=prompt_tokens)
+        self._pieces = self._make_pieces(self._timed(trips), tokenizer.stop_ids, max_tokens)
+
+    def __iter__(self) -> Iterator[str]:
+        return self._pieces
+
+    def finish(self) -> Self:
+        for _ in self._pieces:
+            pass
+        return self
+
+    def _timed(self, trips: Iterator[Trip]) -> Iterator[int]:
+        began, first_at, n_made = perf_counter(), 0.0, 0
+        for trip in trips:
+            now = perf_counter()
+            if n_made:
+                self.decode_tok_s = (n_made + len(trip.tokens) - 1) / (now - first_at)
+            else:
+                first_at, self.prefill_tok_s = now, trip.n_run / (now - began)
+            n_made += len(trip.tokens)
+            yield from trip.tokens
+
+    def _make_pieces(self, tokens: Iterator[int], stop_ids: Collection[int], max_tokens: int | None) -> Iterator[str]:
+        reason: StopReason
+        for token in tokens:
+            if token in stop_ids:
+                reason = "stop"
+                break
+            self.tokens.append(token)
+            yield from self._hand_out(self._stream.push(token))
+        else:
+            reason = "length" if len(self.tokens) == max_tokens else "context"
+        self.stop_reason = reason
+        yield from self._hand_out(self._stream.flush())
+
+    def _hand_out(self, piece: str) -> Iterator[str]:
+        if piece:
+            self.text += piece
+            yield piece

@@ -1,0 +1,130 @@
+"""Choosing the next token, with llama.cpp's options in its order: penalty, top-k, top-p, min-p, temperature."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smol.engine.executor import Scores
+from smol.errors import SmolError
+
+PENALTY_WINDOW = 64  # Tokens, the prompt's included.
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.8  # 0 is greedy.
+    top_k: int = 40  # 0 is off.
+    top_p: float = 0.95  # 1 is off.
+    min_p: float = 0.05  # 0 is off.
+    repeat_penalty: float = 1.0  # 1 is off.
+    seed: int | None = None  # None, or llama.cpp's -1, takes a new one for each reply.
+
+    def __post_init__(self) -> None:
+        seed = -1 if self.seed is None else self.seed
+        rules = (
+            ("temperature (--temp)", self.temperature, 0 <= self.temperature < math.inf, "0 (greedy) or more"),
+            ("top-k (--top-k)", self.top_k, self.top_k >= 0 and self.top_k % 1 == 0, "a whole number, or 0 for off"),
+            ("top-p (--top-p)", self.top_p, 0 <= self.top_p <= 1, "a number from 0 to 1 (off)"),
+            ("min-p (--min-p)", self.min_p, 0 <= self.min_p <= 1, "a number from 0 (off) to 1"),
+            (
+                "repeat penalty (--repeat-penalty)",
+                self.repeat_penalty,
+                1e-6 <= self.repeat_penalty <= 1e6,  # So that a penalised logit stays finite.
+                "a number from 0.000001 to 1000000, where 1 is off",
+            ),
+            ("seed (--seed)", seed, seed >= -1 and seed % 1 == 0, "a whole number from 0 up, or -1 for a random one"),
+        )
+        for name, value, valid, wanted in rules:
+            if not valid:
+                raise SmolError(f"The {name} cannot be {value}. Give {wanted}.")
+
+    @property
+    def is_plain_greedy(self) -> bool:
+        """Whether the choice is always the model's own best token."""
+        return (self.temperature == 0 or self.top_k == 1) and self.repeat_penalty == 1
+
+
+class Sampler:
+    """One reply's choices. Each depends only on the seed, the tokens so far and their logits."""
+
+    def __init__(self, sampling: Sampling, n_vocab: int) -> None:
+        self._sampling = sampling
+        seed = sampling.seed
+        self._seed = int.from_bytes(os.urandom(8)) if seed is None or seed == -1 else int(seed)
+        top_k = 1 if sampling.temperature == 0 else int(sampling.top_k)
+        self._top_k = top_k if top_k < n_vocab else 0
+
+    def request(self, history: Sequence[int]) -> tuple[int, list[int]]:
+        """The `k` and `ids` of the step that runs the last token of `history`.
+
+        Each penalised token may fall out of the top k, so as many more are needed to take their places.
+        """
+        penalised = [] if self._sampling.repeat_penalty == 1 else list(set(history[-PENALTY_WINDOW:]))
+        return self._top_k + len(penalised) if self._top_k else 0, penalised
+
+    def choose(self, scores: Scores, penalised: Sequence[int], position: int) -> int:
+        """The token for `position`, from the last row of the step that `request` described."""
+        if self._top_k:
+            ids, logits = self._top(scores, penalised)
+            if self._top_k == 1:
+                return int(ids[0])
+            gaps = np.subtract(logits, logits[0], dtype=np.float64)
+            gaps = gaps[: self._n_kept(np.exp(gaps))]
+        else:
+            ids, gaps = self._whole_row(scores, penalised)
+        # The floor keeps the quotient finite. Any lower temperature would give the same token.
+        ends = np.exp(gaps / max(self._sampling.temperature, 1e-100)).cumsum()
+        return int(ids[ends.searchsorted(_uniform(self._seed, position) * ends[-1])])
+
+    def _penalise(self, logits: NDArray[np.float32]) -> NDArray[np.float32]:
+        penalty = np.float32(self._sampling.repeat_penalty)
+        return np.where(logits > 0, logits / penalty, logits * penalty)
+
+    def _top(self, scores: Scores, penalised: Sequence[int]) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+        """The best k ids after the penalty, best first with ties to the lowest, and their logits."""
+        ids, logits = scores.top_ids[-1], scores.logits[-1]
+        if not penalised:
+            return ids, logits
+        seen = np.array(penalised, np.int32)
+        fresh = (ids[:, None] != seen).all(axis=1)
+        ids = np.concatenate((ids[fresh], seen))
+        logits = np.concatenate((logits[fresh], self._penalise(scores.id_logits[-1])))
+        best = np.lexsort((ids, -logits))[: self._top_k]
+        return ids[best], logits[best]
+
+    def _whole_row(self, scores: Scores, penalised: Sequence[int]) -> tuple[NDArray[np.int32], NDArray[np.float64]]:
+        """The ids that top-p and min-p keep of the whole vocabulary, and their logits less the best one."""
+        gaps = scores.logits[-1].astype(np.float64)
+        gaps[list(penalised)] = self._penalise(scores.id_logits[-1])
+        gaps -= gaps.max()
+        top_p, min_p = self._sampling.top_p, self._sampling.min_p
+        if top_p == 1 and min_p == 0:
+            return np.arange(len(gaps), dtype=np.int32), gaps
+        odds = np.exp(gaps)
+        total = float(odds.sum())
+        # Sorting a whole row takes longer than a small model's token. All tokens below this floor
+        # together hold less than 1 - top_p, so none of them can be kept.
+        floor = min(1.0, (1 - top_p) * total / len(odds))
+        ids = np.flatnonzero(odds >= max(min_p, floor)).astype(np.int32)
+        ids = ids[np.argsort(-gaps[ids], kind="stable")]
+        ids = ids[: self._n_kept(odds[ids], total)]
+        return ids, gaps[ids]
+
+    def _n_kept(self, odds: NDArray[np.float64], total: float | None = None) -> int:
+        """How many candidates pass top-p and min-p. `odds` fall from 1, and are out of `total` or their own sum."""
+        kept = int(np.count_nonzero(odds >= self._sampling.min_p))
+        if self._sampling.top_p == 1:
+            return kept
+        ends = odds.cumsum()
+        return min(kept, int(ends.searchsorted(self._sampling.top_p * (total or ends[-1]))) + 1)
+
+
+def _uniform(seed: int, position: int) -> float:
+    """A draw from (0, 1]. It has no state, so batching, caching and speculation cannot change a reply."""
+    digest = blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+    return ((int.from_bytes(digest) >> 11) + 1) / (1 << 53)

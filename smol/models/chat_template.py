@@ -1,0 +1,112 @@
+"""A model's chat template: messages to prompt ids, rendered as transformers does, in Jinja's sandbox."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn, Self
+
+from jinja2 import Template, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from smol.errors import SmolError
+from smol.formats.metadata import Metadata
+from smol.models.tokenizer import Tokenizer
+from smol.reporter import SILENT, Reporter
+
+Message = Mapping[str, str]  # "role" and "content".
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        self.source = source
+        self._tokenizer = tokenizer
+
+    @classmethod
+    def from_metadata(cls, metadata: Metadata, tokenizer: Tokenizer, reporter: Reporter = SILENT) -> Self | None:
+        """The model's default template; or None, with a note."""
+        if source := metadata.text("tokenizer.chat_template", ""):
+            return cls(source, tokenizer)
+        reporter.note("This model has no chat template, so it completes the text as it is.")
+        return None
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        """The prompt for the assistant's next turn. Only the template can write special tokens, never a message."""
+        special = self._tokenizer.special
+        # Through rendering, a special token's name in a message is disguised as a number that no text holds.
+        # Digits pass unchanged through filters such as `trim`, `upper` and `tojson`.
+        mark = f"{int.from_bytes(os.urandom(12)):029d}"
+
+        def disguise(text: str) -> str:
+            return special.pattern.sub(lambda name: f"{mark}{special.ids[name[0]]:08d}", text)
+
+        def restore(text: str) -> str:
+            return re.sub(mark + r"(\d{8})", lambda number: self._tokenizer.tokens[int(number[1])], text)
+
+        text = self.render([{key: disguise(value) for key, value in message.items()} for message in messages])
+        return self._tokenizer.encode_parts(
+            restore(part) if isinstance(part, str) else part for part in special.split(text)
+        )
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt as text, in which special tokens can no longer be told from their names in a message."""
+        tokenizer = self._tokenizer
+        ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unk": tokenizer.unk_id, "pad": tokenizer.pad_id}
+        names = {f"{role}_token": tokenizer.tokens[id_] for role, id_ in ids.items() if id_ is not None}
+        try:
+            return self._template.render(
+                messages=list(messages), tools=None, documents=None, add_generation_prompt=True, **names
+            )
+        except SmolError:
+            raise
+        except Exception as error:  # A template is a program, and can fail in any way that Python can.
+            raise SmolError(
+                f"The model's chat template failed ({type(error).__name__}: {error}). "
+                "Use --raw to complete text without it."
+            ) from error
+
+    @cached_property
+    def _template(self) -> Template:
+        """Compiled on first use, so that a broken template does not get in the way of raw completion."""
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
+        return environment.from_string(self.source)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and adds nothing to the text."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter sorts keys and escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _refuse(reason: object) -> NoReturn:
+    raise SmolError(
+        f"The model's chat template refused the conversation: {str(reason).rstrip('.')}. "
+        "Change the messages or the system prompt, or use --raw."
+    )
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

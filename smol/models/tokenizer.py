@@ -1,0 +1,229 @@
+"""Text to token ids and back, from a GGUF file's metadata alone."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from smol.errors import SmolError
+from smol.formats.metadata import Metadata
+from smol.models.bpe import Bpe
+from smol.models.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from smol.models.token_keys import (
+    LSTRIP_IDS_KEY,
+    RSTRIP_IDS_KEY,
+    SPACE_MARK,
+    SPACE_PREFIX_KEY,
+    STOP_IDS_KEY,
+    STOP_KEYS,
+    SpacePrefix,
+    TokenType,
+)
+
+Part = str | int  # A run of text, or an added token's id.
+
+# llama.cpp's converter keeps one stop id, and llama.cpp knows the others by name.
+_END_NAMES = (
+    "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>",
+)  # fmt: skip
+_NO_IDS = np.zeros(0, np.int32)
+_SILENT_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+
+
+class Tokenizer:
+    def __init__(self, metadata: Metadata) -> None:
+        self._pre_tokenizer = _pre_tokenizer(metadata)
+        self.tokens = metadata.texts("tokenizer.ggml.tokens")
+        types = metadata.numbers("tokenizer.ggml.token_type")
+        if len(types) != len(self.tokens):
+            raise _damaged(f"it has {len(self.tokens):,} tokens and {len(types):,} token types")
+        self._types: list[int] = types.tolist()
+        self._space_prefix = SpacePrefix.NEVER if self._pre_tokenizer else _space_prefix(metadata)
+
+        def added(*kinds: TokenType) -> _AddedTokens:
+            ids = np.flatnonzero(np.isin(types, kinds)).tolist()
+            return _AddedTokens({self.tokens[id_]: id_ for id_ in ids if self.tokens[id_]}, metadata)
+
+        self.special = added(TokenType.CONTROL, TokenType.UNKNOWN)
+        self._user_defined = added(TokenType.USER_DEFINED)
+
+        self.bos_id = self._id(metadata, "tokenizer.ggml.bos_token_id")
+        self.eos_id = self._id(metadata, "tokenizer.ggml.eos_token_id")
+        self.unk_id = self._id(metadata, "tokenizer.ggml.unknown_token_id")
+        self.pad_id = self._id(metadata, "tokenizer.ggml.padding_token_id")
+        usual = self._pre_tokenizer is None or self._pre_tokenizer.adds_bos
+        self.adds_bos = self.bos_id is not None and metadata.flag("tokenizer.ggml.add_bos_token", usual)
+        self.stop_ids = self._stop_ids(metadata)
+
+        # Backwards, so that the lowest id wins where a token appears twice.
+        vocab = dict(zip(reversed(self.tokens), reversed(range(len(self.tokens))), strict=True))
+        has_merges = self._pre_tokenizer is not None or "tokenizer.ggml.merges" in metadata
+        merges = metadata.texts("tokenizer.ggml.merges") if has_merges else self._merges_from_scores(metadata)
+        self._bpe = Bpe(vocab, merges, self._pre_tokenizer)
+
+    def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = False) -> list[int]:
+        """`add_bos` adds BOS only if the model wants one. Special tokens' names are text unless `parse_special`."""
+        return self.encode_parts(self.special.split(text) if parse_special else [text], add_bos=add_bos)
+
+    def encode_parts(self, parts: Iterable[Part], *, add_bos: bool = True) -> list[int]:
+        """Ids pass through, and text never becomes a special token. A BOS that is already there is not doubled."""
+        ids: list[int] = []
+        for part in parts:
+            for piece in self._user_defined.split(part) if isinstance(part, str) else [part]:
+                ids += self._encode_plain(piece, opens_text=not ids) if isinstance(piece, str) else [piece]
+        if add_bos and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
+            ids.insert(0, self.bos_id)
+        return ids
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """The text of `ids`, without special tokens or padding. Broken UTF-8 becomes U+FFFD."""
+        stream = self.stream()
+        return "".join(map(stream.push, ids)) + stream.flush()
+
+    def stream(self, after: Sequence[int] = ()) -> "TextStream":
+        """A decoder for tokens that come one at a time, following the tokens `after`."""
+        opens_text = self._space_prefix != SpacePrefix.NEVER and not any(map(self.token_bytes, after))
+        return TextStream(self, drop_space=opens_text)
+
+    def token_bytes(self, id_: int) -> bytes:
+        """The UTF-8 that a token stands for: none for special tokens, padding and rows past the vocabulary."""
+        if not 0 <= id_ < len(self.tokens) or (kind := self._types[id_]) in _SILENT_TYPES:
+            return b""
+        token = self.tokens[id_]
+        if kind == TokenType.BYTE and re.fullmatch("<0x[0-9A-Fa-f]{2}>", token):
+            return bytes.fromhex(token[3:5])
+        if self._pre_tokenizer is None:
+            token = token.replace(SPACE_MARK, " ")
+        elif kind != TokenType.USER_DEFINED and all(char in _BYTE_OF for char in token):
+            return bytes(_BYTE_OF[char] for char in token)
+        return token.encode()
+
+    def _encode_plain(self, text: str, *, opens_text: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SmolError("The text is not valid Unicode. Convert it to UTF-8 first.") from error
+        if self._pre_tokenizer is None:
+            text = text.replace(" ", SPACE_MARK)
+            wanted = self._space_prefix == SpacePrefix.ALWAYS or (
+                self._space_prefix == SpacePrefix.FIRST and opens_text
+            )
+            if self._space_prefix == SpacePrefix.EXTRA or (wanted and not text.startswith(SPACE_MARK)):
+                text = SPACE_MARK + text
+        return self._bpe.encode(text)
+
+    def _id(self, metadata: Metadata, key: str) -> int | None:
+        id_ = metadata.integer(key, -1)
+        return id_ if 0 <= id_ < len(self.tokens) else None
+
+    def _stop_ids(self, metadata: Metadata) -> tuple[int, ...]:
+        ids = [self._id(metadata, key) for key in STOP_KEYS]
+        if STOP_IDS_KEY in metadata:
+            ids += [int(id_) for id_ in metadata.numbers(STOP_IDS_KEY) if 0 <= id_ < len(self.tokens)]
+        else:
+            ids += [self.special.ids.get(name) for name in _END_NAMES]
+        return tuple(sorted({id_ for id_ in ids if id_ is not None}))
+
+    def _merges_from_scores(self, metadata: Metadata) -> list[str]:
+        """SentencePiece joins the pair whose result scores best, so each way to cut a token in two is a merge."""
+        scores = metadata.numbers("tokenizer.ggml.scores")
+        if len(scores) != len(self.tokens):
+            raise _damaged(f"it has {len(self.tokens):,} tokens and {len(scores):,} scores")
+        best_first = np.argsort(-scores, kind="stable").tolist()
+        ranked = [self.tokens[id_] for id_ in best_first if self._types[id_] == TokenType.NORMAL]
+        known = {token for token in ranked if " " not in token}
+        return [
+            f"{token[:cut]} {token[cut:]}"
+            for token in ranked
+            for cut in range(1, len(token))
+            if token[:cut] in known and token[cut:] in known
+        ]
+
+
+class TextStream:
+    """Holds back the bytes of an unfinished character, so that its pieces join to the whole decode."""
+
+    def __init__(self, tokenizer: Tokenizer, *, drop_space: bool) -> None:
+        self._tokenizer = tokenizer
+        self._drop_space = drop_space  # The one that SentencePiece puts before a text.
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def push(self, id_: int) -> str:
+        data = self._tokenizer.token_bytes(id_)
+        if data and self._drop_space:
+            data, self._drop_space = data.removeprefix(b" "), False
+        return self._utf8.decode(data)
+
+    def flush(self) -> str:
+        """U+FFFD if the tokens ended inside a character."""
+        return self._utf8.decode(b"", final=True)
+
+
+class _AddedTokens:
+    """Tokens that are found by name, before BPE."""
+
+    def __init__(self, ids: dict[str, int], metadata: Metadata) -> None:
+        self.ids = ids
+        self._lstrip = set(metadata.numbers(LSTRIP_IDS_KEY, _NO_IDS).tolist())
+        self._rstrip = set(metadata.numbers(RSTRIP_IDS_KEY, _NO_IDS).tolist())
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.ids, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def split(self, text: str) -> Iterator[Part]:
+        """The tokens in `text` and the runs between them, none of which is empty."""
+        at, previous = 0, None
+        for match in self.pattern.finditer(text):
+            id_ = self.ids[match[0]]
+            yield from self._run(text[at : match.start()], previous, id_)
+            yield id_
+            at, previous = match.end(), id_
+        yield from self._run(text[at:], previous, None)
+
+    def _run(self, text: str, before: int | None, after: int | None) -> list[str]:
+        text = text.lstrip() if before in self._rstrip else text
+        text = text.rstrip() if after in self._lstrip else text
+        return [text] if text else []
+
+
+def _damaged(fault: str) -> SmolError:
+    return SmolError(f"The model's vocabulary is damaged: {fault}. Download or convert the model again.")
+
+
+def _pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
+    """None for a SentencePiece vocabulary, which is not cut into words."""
+    kind = metadata.text("tokenizer.ggml.model")
+    if kind == "llama":
+        return None
+    if kind != "gpt2":
+        raise SmolError(
+            f"The model's tokenizer is of the kind {kind!r}, and smol reads only byte-level BPE ('gpt2') and "
+            "SentencePiece BPE ('llama'). Use another model."
+        )
+    name = metadata.text("tokenizer.ggml.pre", "")
+    if name not in PRE_TOKENIZERS:
+        fault = f"has the unknown pre-tokenizer {name!r}" if name else "does not name its pre-tokenizer"
+        raise SmolError(
+            f"The model {fault}, and a guess would give wrong tokens. smol knows {', '.join(sorted(PRE_TOKENIZERS))}. "
+            "Convert the model's checkpoint with `smol convert`, or use another model."
+        )
+    return PRE_TOKENIZERS[name]
+
+
+def _space_prefix(metadata: Metadata) -> SpacePrefix:
+    stock = SpacePrefix.EXTRA if metadata.flag("tokenizer.ggml.add_space_prefix", True) else SpacePrefix.NEVER
+    name = metadata.text(SPACE_PREFIX_KEY, stock)
+    try:
+        return SpacePrefix(name)
+    except ValueError as error:
+        raise _damaged(f"its space prefix {name!r} is unknown") from error
