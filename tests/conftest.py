@@ -1,0 +1,30 @@
+"""No test touches the user's own SMOL_HOME, and all of them share one build of the executor."""
+
+import pytest
+
+
+def _use_home(patch, home, executors):
+    (home / "cache").mkdir()
+    (home / "cache" / "executors").symlink_to(executors)
+    patch.setenv("SMOL_HOME", str(home))
+    return home
+
+
+@pytest.fixture(scope="session")
+def shared_executors(pytestconfig, tmp_path_factory):
+    """Builds are named by a hash of their sources, so they can outlive a test run."""
+    cache = getattr(pytestconfig, "cache", None)
+    return cache.mkdir("executors") if cache else tmp_path_factory.mktemp("executors")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_home(tmp_path_factory, shared_executors):
+    """The home of fixtures that serve more than one test."""
+    with pytest.MonkeyPatch.context() as patch:
+        yield _use_home(patch, tmp_path_factory.mktemp("home"), shared_executors)
+
+
+@pytest.fixture(autouse=True)
+def smol_home(monkeypatch, tmp_path_factory, shared_executors):
+    """Each test's own home, which holds nothing but the shared executors."""
+    return _use_home(monkeypatch, tmp_path_factory.mktemp("home"), shared_executors)
