@@ -7,7 +7,7 @@ import math
 import mmap
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from smol.errors import SmolError
+from smol.formats.foreign import Q2_0, Q2_0_WIDE, foreign_format
 from smol.formats.metadata import Metadata, Value
 from smol.formats.registry import FORMATS_BY_ID
-from smol.formats.spec import round_up
+from smol.formats.spec import WeightFormat, round_up
 
 OPAQUE_TYPE_ID = 24  # I8: bytes whose meaning smol's metadata gives.
 MAX_HEADER_BYTES = 256 << 20
@@ -25,6 +26,7 @@ MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
 MAX_STRINGS = 1 << 22  # Over all arrays.
 
+_OPAQUE = WeightFormat("I8", OPAQUE_TYPE_ID, 1, 1)
 _STRING, _ARRAY = 8, 9
 _NUMBER_TYPES: dict[int, np.dtype[Any]] = {
     type_id: np.dtype(code)
@@ -46,6 +48,7 @@ class Entry:
     type_id: int
     size_bytes: int
     offset_bytes: int = 0  # From the start of the file.
+    part: int = 0  # Which file of a split model.
 
 
 class _MalformedError(Exception):
@@ -88,11 +91,10 @@ def encode_header(metadata: Metadata, entries: Sequence[Entry]) -> tuple[bytes, 
     return header, [len(header) + offset for offset in offsets]
 
 
-def type_name(type_id: int) -> str:
-    import gguf
-
-    known = {kind.value: kind.name for kind in gguf.GGMLQuantizationType}
-    return known.get(type_id, f"number {type_id}")
+def format_of(entry: Entry) -> WeightFormat:
+    if entry.type_id == Q2_0.type_id and entry.size_bytes != _size_bytes(entry.shape, Q2_0):
+        return Q2_0_WIDE
+    return _format_numbered(entry.name, entry.type_id)
 
 
 def not_weights(start: bytes) -> str | None:
@@ -128,20 +130,30 @@ def _encode_value(value: Value) -> bytes:
     return _U32.pack(_NUMBER_IDS[value.dtype]) + value.tobytes()
 
 
-def _block_size(name: str, type_id: int) -> tuple[int, int]:
-    """A type's (weights, bytes) a block."""
-    if type_id == OPAQUE_TYPE_ID:
-        return 1, 1
-    if fmt := FORMATS_BY_ID.get(type_id):
-        return fmt.block, fmt.block_bytes
-    import gguf
-
-    for kind, size in gguf.GGML_QUANT_SIZES.items():
-        if kind.value == type_id:
-            return size
+def _format_numbered(name: str, type_id: int) -> WeightFormat:
+    if fmt := FORMATS_BY_ID.get(type_id) or foreign_format(type_id):
+        return fmt
     raise SmolError(
         f"Tensor {name} has the unknown type number {type_id}. Use another quantization of the model, such as Q4_K_M."
     )
+
+
+def _size_bytes(shape: tuple[int, ...], fmt: WeightFormat) -> int:
+    return math.prod(shape) // fmt.block * fmt.block_bytes
+
+
+def _resize_wide_groups(entries: list[Entry], data_bytes: int, alignment: int) -> list[Entry]:
+    """Two layouts share Q2_0's number. The smaller is taken only if every such tensor has just the room for it."""
+    offsets = sorted(entry.offset_bytes for entry in entries)
+    room = {start: end - start for start, end in pairwise([*offsets, data_bytes])}
+    two_bit = [entry for entry in entries if entry.type_id == Q2_0.type_id]
+    wide = {entry: _size_bytes(entry.shape, Q2_0_WIDE) for entry in two_bit}
+    if all(entry.size_bytes <= room[entry.offset_bytes] for entry in two_bit) or any(
+        entry.shape[-1] % Q2_0_WIDE.block or not size <= room[entry.offset_bytes] <= round_up(size, alignment)
+        for entry, size in wide.items()
+    ):
+        return entries
+    return [replace(entry, size_bytes=wide.get(entry, entry.size_bytes)) for entry in entries]
 
 
 class _Parser:
@@ -169,11 +181,12 @@ class _Parser:
             raise _MalformedError(f"its alignment is {alignment}")
         if len({entry.name for entry in entries}) < len(entries):
             raise _MalformedError("two tensors have the same name")
+        start = round_up(self.at, alignment)
+        entries = _resize_wide_groups(entries, len(self.data) - start, alignment)
         for a, b in pairwise(sorted(entries, key=lambda entry: entry.offset_bytes)):
             if a.offset_bytes + a.size_bytes > b.offset_bytes:
                 raise _MalformedError(f"the tensors {a.name} and {b.name} overlap")
-        start = round_up(self.at, alignment)
-        return metadata, [Entry(e.name, e.shape, e.type_id, e.size_bytes, start + e.offset_bytes) for e in entries]
+        return metadata, [replace(entry, offset_bytes=start + entry.offset_bytes) for entry in entries]
 
     def take(self, size: int) -> bytes:
         if size > self.end - self.at:
@@ -231,7 +244,8 @@ class _Parser:
             raise _MalformedError(f"the tensor {name} has {rank} dimensions")
         shape = tuple(reversed([self.number(_U64) for _ in range(rank)]))
         type_id, offset = self.number(_U32), self.number(_U64)
-        block, block_bytes = _block_size(name, type_id)
-        if 0 in shape or shape[-1] % block:
+        # Looking I8 up would import the gguf package, on the way to a first token.
+        fmt = _OPAQUE if type_id == OPAQUE_TYPE_ID else _format_numbered(name, type_id)
+        if 0 in shape or shape[-1] % fmt.block:
             raise _MalformedError(f"the shape {shape} of {name} does not suit its type")
-        return Entry(name, shape, type_id, math.prod(shape) // block * block_bytes, offset)
+        return Entry(name, shape, type_id, _size_bytes(shape, fmt), offset)

@@ -9,11 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from smol.errors import SmolError
-from smol.formats.container import OPAQUE_TYPE_ID, Entry, read_header, type_name
+from smol.formats.container import OPAQUE_TYPE_ID, Entry, format_of
+from smol.formats.foreign import Q2_0_WIDE, ForeignFormat
 from smol.formats.layouts import LAYOUTS, STOCK, TILE_ROWS, Layout
 from smol.formats.metadata import Metadata
-from smol.formats.registry import FORMATS, FORMATS_BY_ID
+from smol.formats.registry import FORMATS
 from smol.formats.spec import Bytes, Floats, WeightFormat, round_up
+from smol.formats.split_files import read_parts
 
 FORMAT_VERSION = 1
 # Keys under this prefix describe one file's storage, so they are never copied to another.
@@ -24,19 +26,6 @@ TARGET_KEY = STORAGE_PREFIX + "target"
 CHECKSUMS_KEY = STORAGE_PREFIX + "crc32"
 
 _SLAB_WEIGHTS = 1 << 20
-
-
-@dataclass(frozen=True)
-class ForeignFormat(WeightFormat):
-    """A GGUF type that smol has no kernel for. `convert` can still read it, if the gguf package can."""
-
-    def decode(self, stock: Bytes, cols: int) -> Floats:
-        import gguf
-
-        try:
-            return np.asarray(gguf.dequantize(stock, gguf.GGMLQuantizationType(self.type_id)), np.float32)
-        except NotImplementedError:
-            raise SmolError(f"smol cannot read {self.name} tensors. Use another file of the model.") from None
 
 
 @dataclass(frozen=True)
@@ -105,21 +94,20 @@ class ModelFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        stored, self.entries = read_header(path)
-        self.size_bytes = path.stat().st_size
+        self.parts, stored, self.entries = read_parts(path)
+        self.size_bytes = sum(part.stat().st_size for part in self.parts)
         version = stored.integer(VERSION_KEY, FORMAT_VERSION)
         if version > FORMAT_VERSION:
             raise SmolError(f"{path} has format version {version}, from a newer smol. Upgrade smol to open it.")
-        if stored.integer("split.count", 1) > 1:
-            raise SmolError(f"{path} is one part of a split model. Join the parts with `llama-gguf-split --merge`.")
         self.storage = Metadata({key: value for key, value in stored.items() if _is_storage(key)})
         self.metadata = Metadata({key: value for key, value in stored.items() if not _is_storage(key)})
-        self.target = stored.text(TARGET_KEY, "") or None  # The instruction set that a packed file is for.
+        # The instruction set that a packed file is for. Executors read one file, so parts must be packed again.
+        self.target = (stored.text(TARGET_KEY, "") or None) if len(self.parts) == 1 else None
         self.tensors: dict[str, Tensor] = {}
         self.places: dict[str, Place] = {}
         for index, entry in enumerate(self.entries):
             if entry.type_id != OPAQUE_TYPE_ID or TENSORS_KEY not in stored:
-                self._add(Tensor(entry.name, entry.shape, _format_of(entry)), Place(index))
+                self._add(Tensor(entry.name, entry.shape, format_of(entry)), Place(index))
         self._add_described(stored.text(TENSORS_KEY, "[]"))
         if not self.tensors:
             raise SmolError(f"{path} holds no weights. Give a whole model.")
@@ -127,35 +115,41 @@ class ModelFile:
     @property
     def portable(self) -> bool:
         """Whether stock llama.cpp opens the file."""
-        return TENSORS_KEY not in self.storage
+        return TENSORS_KEY not in self.storage and all(t.format != Q2_0_WIDE for t in self.tensors.values())
 
     @property
     def bits_per_weight(self) -> float:
         tensors = self.tensors.values()
         return 8 * sum(tensor.size_bytes for tensor in tensors) / sum(tensor.n_weights for tensor in tensors)
 
+    def check_readable(self) -> None:
+        """Refuse, before long work, a type that nothing decodes."""
+        for fmt in {tensor.format for tensor in self.tensors.values()}:
+            if isinstance(fmt, ForeignFormat):
+                fmt.check_readable()
+
     def read_stock(self, tensor: Tensor, matrix: int, rows: range) -> Bytes:
         """Stock rows of one matrix. `rows` starts at a multiple of 16, as slabs do."""
         entry, offset = self._locate(tensor, matrix)
         start = entry.offset_bytes + offset + tensor.layout.size_bytes(tensor.format, rows.start, tensor.cols)
-        data = self.read_bytes(start, tensor.layout.size_bytes(tensor.format, len(rows), tensor.cols))
+        data = self.read_bytes(start, tensor.layout.size_bytes(tensor.format, len(rows), tensor.cols), entry.part)
         return tensor.layout.unpack(tensor.format, data, len(rows), tensor.cols)
 
     def read_floats(self, tensor: Tensor, matrix: int = 0, rows: range | None = None) -> Floats:
         stock = self.read_stock(tensor, matrix, range(tensor.rows) if rows is None else rows)
         return tensor.format.decode(stock, tensor.cols)
 
-    def read_bytes(self, offset: int, size: int) -> Bytes:
+    def read_bytes(self, offset: int, size: int, part: int = 0) -> Bytes:
         # Plain reads, not a mapping: memory stays flat, and a file that shrinks gives an error, not SIGBUS.
-        data = np.empty(size, np.uint8)
+        path, data = self.parts[part], np.empty(size, np.uint8)
         try:
-            with self.path.open("rb") as file:
+            with path.open("rb") as file:
                 file.seek(offset)
                 complete = file.readinto(data.data) == size
         except OSError as error:
-            raise SmolError(f"Could not read {self.path}: {error.strerror}. Check the file and its disk.") from error
+            raise SmolError(f"Could not read {path}: {error.strerror}. Check the file and its disk.") from error
         if not complete:
-            raise SmolError(f"{self.path} was cut short while smol read it. Download or convert it again.")
+            raise SmolError(f"{path} was cut short while smol read it. Download or convert it again.")
         return data
 
     def _locate(self, tensor: Tensor, matrix: int) -> tuple[Entry, int]:
@@ -189,10 +183,3 @@ class ModelFile:
 
 def _is_storage(key: str) -> bool:
     return key.startswith((STORAGE_PREFIX, "split.")) or key == "general.alignment"
-
-
-def _format_of(entry: Entry) -> WeightFormat:
-    if fmt := FORMATS_BY_ID.get(entry.type_id):
-        return fmt
-    row_bytes = entry.size_bytes // math.prod(entry.shape[:-1])
-    return ForeignFormat(type_name(entry.type_id), entry.type_id, entry.shape[-1], row_bytes)

@@ -14,9 +14,10 @@ from smol.errors import SmolError
 from smol.files import write_atomically
 from smol.formats import model_file
 from smol.formats.container import OPAQUE_TYPE_ID, Entry, encode_header
+from smol.formats.foreign import ForeignFormat
 from smol.formats.layouts import INTERLEAVED, PLANES, STOCK
 from smol.formats.metadata import Metadata
-from smol.formats.model_file import ForeignFormat, ModelFile, Place, Tensor
+from smol.formats.model_file import ModelFile, Place, Tensor
 from smol.formats.registry import F32
 from smol.formats.small_blocks import IQ4_NL
 from smol.formats.spec import BlockFormat, Bytes, round_up
@@ -47,6 +48,8 @@ def is_packed_for(model: ModelFile, target: str) -> bool:
 def repack(model: ModelFile, path: Path, target: str, *, force: bool = False, reporter: Reporter = SILENT) -> None:
     if target not in TARGETS:
         raise SmolError(f"{target} is not a target. Choose one of {', '.join(TARGETS)}.")
+    model.check_readable()
+    _note_transcoding(model, reporter)
     units, table = _plan_units(model, target)
     checksums = np.zeros(len(units), np.uint32)
     metadata = Metadata(model.metadata)
@@ -113,18 +116,23 @@ def _non_finite_tensors(model: ModelFile, reporter: Reporter) -> list[str]:
     return damaged
 
 
+def _note_transcoding(model: ModelFile, reporter: Reporter) -> None:
+    formats = {tensor.format for tensor in model.tensors.values()}
+    changes = sorted(f"{fmt.name} as {fmt.substitute.name}" for fmt in formats if isinstance(fmt, ForeignFormat))
+    if changes:
+        reporter.note(
+            f"smol has no kernel for some of the model's types, so it stores {', '.join(changes)}, which is larger."
+        )
+
+
 def _packed_tensor(tensor: Tensor, target: str) -> Tensor:
     if len(tensor.shape) == 1:
         return Tensor(tensor.name, tensor.shape, F32, STOCK)
-    if isinstance(tensor.format, ForeignFormat):
-        raise SmolError(
-            f"Tensor {tensor.name} has the type {tensor.format.name}, which smol has no kernel for. "
-            "Use another file of the model, or run `smol convert` on this one with `--type q4_k`."
-        )
+    fmt = tensor.format.substitute if isinstance(tensor.format, ForeignFormat) else tensor.format
     # A codebook's levels are no sum of their bits, so planes cannot serve it.
-    additive = isinstance(tensor.format, BlockFormat) and tensor.format is not IQ4_NL
+    additive = isinstance(fmt, BlockFormat) and fmt is not IQ4_NL
     layout = PLANES if additive and target in _TABLE_LOOKUP_TARGETS else INTERLEAVED
-    return Tensor(tensor.name, tensor.shape, tensor.format, layout)
+    return Tensor(tensor.name, tensor.shape, fmt, layout)
 
 
 def _plan_units(model: ModelFile, target: str) -> tuple[list[_Unit], list[dict[str, object]]]:
@@ -151,7 +159,10 @@ def _unit_pieces(model: ModelFile, unit: _Unit, pool: ThreadPoolExecutor) -> Ite
     def pack(tensor: Tensor, rows: range, gap: int) -> Bytes:
         source = model.tensors[tensor.name]
         stock = model.read_stock(source, unit.matrix, rows)
-        if source.format != tensor.format:
+        if isinstance(source.format, ForeignFormat) and tensor.format is not F32:
+            with np.errstate(all="ignore"):  # Damaged weights stay damaged, as in any other format.
+                stock = source.format.transcode(stock, source.cols)
+        elif source.format != tensor.format:
             stock = np.ascontiguousarray(source.format.decode(stock, source.cols)).view(np.uint8)
         packed = tensor.layout.pack(tensor.format, stock, tensor.cols)
         return np.pad(packed, (gap, 0)) if gap else packed

@@ -51,7 +51,7 @@ class Checkpoint(ModelFile):
 
     def __init__(self, folder: Path, name: str, reporter: Reporter = SILENT) -> None:
         self.path, self.entries, self.storage, self.target = folder, [], Metadata(), None
-        self.tensors, self.places = {}, {}
+        self.parts, self.tensors, self.places = [], {}, {}
         config, self.metadata = read_config(folder)
         self.metadata["general.name"] = name
         self._architecture = architecture_named(config.text("model_type"))

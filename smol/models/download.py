@@ -44,6 +44,8 @@ def download_checkpoint(repo_id: str, reporter: Reporter = SILENT) -> Path:
         vocabulary_metadata(folder, config.count("vocab_size"))
     for shard in shards:
         repo.require(shard, "smol reads safetensors and never pickles, so use a safetensors or GGUF copy of the model.")
+    if repo.unreachable and not (folder / "tokenizer_config.json").exists():
+        reporter.note("The hub is out of reach and tokenizer_config.json is not cached, so chat may not work.")
     return folder
 
 
@@ -52,18 +54,18 @@ class _Repo:
         self.repo_id = repo_id
         self.reporter = reporter
         self.revision: str | None = None
-        self._unreachable: _UnreachableError | None = None
+        self.unreachable: _UnreachableError | None = None
 
     def require(self, name: str, remedy: str) -> Path:
         if path := self.find(name):
             return path
-        raise self._unreachable or SmolError(f"{self.repo_id} has no {name}. {remedy}")
+        raise self.unreachable or SmolError(f"{self.repo_id} has no {name}. {remedy}")
 
     def find(self, name: str) -> Path | None:
         """A file from the cache or else the hub. None if it does not exist, or if the hub is out of reach."""
         try:
             cached = try_to_load_from_cache(self.repo_id, name, revision=self.revision)
-            if cached is not None or self._unreachable:
+            if cached is not None or self.unreachable:
                 return Path(cached) if isinstance(cached, str) else None
             return self._download(name)
         except SmolError:
@@ -75,7 +77,7 @@ class _Repo:
             explained = self._explain(error)
             if not isinstance(explained, _UnreachableError):
                 raise explained from error
-            self._unreachable = explained
+            self.unreachable = explained
             return None
 
     def _download(self, name: str) -> Path:
@@ -108,7 +110,7 @@ class _Repo:
             return _UnreachableError(f"{self.repo_id} is not downloaded, and HF_HUB_OFFLINE is set. Unset it.")
         cause = f"HTTP status {status}" if status else " ".join(str(error).split()) or type(error).__name__
         return _UnreachableError(
-            f"Could not download {self.repo_id} from the Hugging Face hub ({cause}). "
+            f"{self.repo_id} is not a file or folder here, and the Hugging Face hub is out of reach ({cause}). "
             "Check the network and try again, or give a checkpoint's folder or a GGUF file."
         )
 

@@ -16,15 +16,16 @@ from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.model_writer import model_size_bytes, write_model
 from smol.formats.registry import BF16, F32, FORMATS
-from smol.formats.spec import Bytes
+from smol.formats.spec import BlockFormat, Bytes
 from smol.models.checkpoint import Checkpoint
 from smol.models.hub import is_hub_id
 from smol.models.registry import build_program
-from smol.quant.encode import F16_MAX, encode
+from smol.quant.encode import encode, load_block_encoder
 from smol.quant.recipe import choose_formats
 from smol.quant.types import DEFAULT_TYPE, FILE_TYPES, format_name
 from smol.reporter import SILENT, Reporter
 
+_F16_MAX = float(np.finfo(np.float16).max)
 _MAX_WORKERS = 12  # Each holds about 40 MB.
 _QUANTIZATION_VERSION = 2  # llama.cpp's number for the present block layouts.
 
@@ -55,7 +56,12 @@ def convert(
         if output is None:
             raise SmolError("The converted model needs a name. Give one with -o, such as `-o model.gguf`.")
         _check_writable(output, force)
-    model = _open_source(source, reporter)
+        if isinstance(fmt, BlockFormat):
+            load_block_encoder()  # If Numba is missing, say so before any download.
+    try:
+        model = _open_source(source, reporter)
+    except OSError as error:
+        raise SmolError(f"Could not read {source}: {error.strerror}. Check the path and its permissions.") from error
     tensors, widened = choose_formats(model, fmt, portable=portable, reporter=reporter)
     metadata = Metadata(model.metadata)
     metadata["general.file_type"] = np.uint32(FILE_TYPES[fmt.name])
@@ -97,6 +103,7 @@ def _open_source(source: str | Path, reporter: Reporter) -> ModelFile:
         raise SmolError(f"{source} is only one file of a checkpoint. Give its folder, {path.parent}.")
     model = ModelFile(path)
     build_program(model, context=1)  # Refuses an unknown architecture or tensor.
+    model.check_readable()
     return model
 
 
@@ -136,14 +143,14 @@ def _write(
 def _convert_slab(model: ModelFile, tensor: Tensor, matrix: int, rows: range) -> Bytes:
     source = model.tensors[tensor.name]
     stock = model.read_stock(source, matrix, rows)
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         weights = source.format.decode(stock, source.cols)
         peak = float(np.maximum(weights.max(), -weights.min()))
     if not np.isfinite(peak):
         raise SmolError(f"Tensor {tensor.name} holds NaN or infinite weights. Download the model again.")
     if source.format == tensor.format:
         return stock
-    if peak > F16_MAX and tensor.format not in (F32, BF16):
+    if peak > _F16_MAX and tensor.format not in (F32, BF16):
         raise SmolError(
             f"Tensor {tensor.name} holds a weight of size {peak:.3g}, past the range of {tensor.format.name}. "
             "Use the type bf16 or f32."

@@ -7,13 +7,13 @@ from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.model_writer import stored_tensor
 from smol.formats.registry import F16, F32
 from smol.formats.sign_blocks import Q1_0, TQ1_0, TQ2_0
-from smol.formats.small_blocks import Q4_0, Q5_0, Q8_0
+from smol.formats.small_blocks import Q4_0, Q5_0, Q5_1, Q8_0
 from smol.formats.spec import FloatFormat, Floats, WeightFormat
 from smol.models.checkpoint import EMBEDDING, HEAD
 from smol.reporter import Reporter
 
 _SIGN_FORMATS = (TQ1_0, TQ2_0, Q1_0)
-_WIDER_FORMATS = (Q4_0, Q5_0, Q8_0, F16)  # The smallest first. Whatever fits no block of 32 fits F16.
+_WIDER_FORMATS = (Q4_0, Q5_0, Q5_1, Q8_0, F16)  # The smallest first. Whatever fits no block of 32 fits F16.
 
 
 def choose_formats(
@@ -28,7 +28,8 @@ def choose_formats(
     for name, fmt in formats.items():
         source = model.tensors[name]
         if portable and source.cols % fmt.block:
-            fmt = next(f for f in _WIDER_FORMATS if _bits(f) >= _bits(fmt) and source.cols % f.block == 0)
+            # Strictly wider: at equal bits, a K format is better than one with blocks of 32.
+            fmt = next(f for f in _WIDER_FORMATS if _bits(f) > _bits(fmt) and source.cols % f.block == 0)
             widened.append(f"{name} ({fmt.name})")
         tensors.append(stored_tensor(name, source.shape, fmt))
     _note_requantizing(model, tensors, reporter)
@@ -80,7 +81,10 @@ def _note_requantizing(model: ModelFile, tensors: list[Tensor], reporter: Report
     rounded_twice = {
         old.name
         for old, new in changes
-        if old != new and not isinstance(old, FloatFormat) and not isinstance(new, FloatFormat)
+        if old != new
+        and not isinstance(old, FloatFormat)
+        and not isinstance(new, FloatFormat)
+        and not (old in _SIGN_FORMATS and new in _SIGN_FORMATS)  # Exact, or else it has had its warning.
     }
     if rounded_twice:
         reporter.note(

@@ -1,0 +1,75 @@
+"""GGUF types that smol reads but has no kernel for, and the nearest format that it runs in their place."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from smol.errors import SmolError
+from smol.formats.small_blocks import IQ4_NL, Q4_0, Q8_0
+from smol.formats.spec import BlockFormat, Bytes, Fields, Floats, WeightFormat, read_half, unpack_bits
+
+
+@dataclass(frozen=True)
+class ForeignFormat(WeightFormat):
+    """Decoded by the gguf package. Q8_0 is much finer than any such type, so it stands in at little loss."""
+
+    substitute: BlockFormat = Q8_0
+
+    def decode(self, stock: Bytes, cols: int) -> Floats:
+        import gguf
+
+        try:
+            return np.asarray(gguf.dequantize(stock, gguf.GGMLQuantizationType(self.type_id)), np.float32)
+        except NotImplementedError:
+            raise SmolError(f"smol cannot read {self.name} tensors. Use another file of the model.") from None
+
+    def check_readable(self) -> None:
+        self.decode(np.zeros((1, self.block_bytes), np.uint8), self.block)
+
+    def transcode(self, stock: Bytes, cols: int) -> Bytes:
+        """As stock rows of the substitute."""
+        import gguf
+
+        return np.asarray(gguf.quantize(self.decode(stock, cols), gguf.GGMLQuantizationType.Q8_0), np.uint8)
+
+
+class _TwoBit(ForeignFormat):
+    """d | 4 codes a byte, low bits first. A weight is (code - 1) * d, which Q4_0 holds exactly."""
+
+    def decode(self, stock: Bytes, cols: int) -> Floats:
+        return Q4_0.decode(self.transcode(stock, cols), cols)
+
+    def transcode(self, stock: Bytes, cols: int) -> Bytes:
+        blocks = stock.reshape(-1, self.block_bytes)
+        codes = unpack_bits(blocks[:, 2:], 2, 1) + np.uint8(Q4_0.levels.index(-1))
+        d = read_half(blocks, 0).repeat(self.block // Q4_0.block)
+        return Q4_0.join(Fields(codes.reshape(-1, Q4_0.block), d)).reshape(len(stock), -1)
+
+
+class _ScaledCodebook(ForeignFormat):
+    """d | 2 bytes of the scales' high bits | 4 of their low nibbles | 8 groups of codes, each as in IQ4_NL."""
+
+    def transcode(self, stock: Bytes, cols: int) -> Bytes:
+        blocks = stock.reshape(-1, self.block_bytes)
+        scales = unpack_bits(blocks[:, 4:8], 4, 1) + 16.0 * unpack_bits(blocks[:, 2:4], 2, 1) - 32
+        d = (read_half(blocks, 0)[:, None] * scales).astype(np.float16)  # The only rounding.
+        codes = unpack_bits(blocks[:, 8:], 4, 16).reshape(-1, IQ4_NL.block)
+        return IQ4_NL.join(Fields(codes, d.ravel())).reshape(len(stock), -1)
+
+
+IQ4_XS = _ScaledCodebook("IQ4_XS", 23, 256, 136, IQ4_NL)
+Q2_0 = _TwoBit("Q2_0", 42, 64, 18, Q4_0)
+Q2_0_WIDE = _TwoBit("Q2_0", 42, 128, 34, Q4_0)  # One publisher writes groups of 128 under the same number.
+
+
+def foreign_format(type_id: int) -> ForeignFormat | None:
+    """None for a number that names no type."""
+    for fmt in (IQ4_XS, Q2_0):
+        if fmt.type_id == type_id:
+            return fmt
+    import gguf
+
+    for kind, (block, block_bytes) in gguf.GGML_QUANT_SIZES.items():
+        if kind.value == type_id:
+            return ForeignFormat(kind.name, type_id, block, block_bytes)
+    return None

@@ -1,0 +1,40 @@
+"""A model that llama.cpp's tools have split into `NAME-00001-of-00003.gguf` and so on."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from smol.errors import SmolError
+from smol.formats.container import Entry, read_header
+from smol.formats.metadata import Metadata
+
+_NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
+_AGAIN = "Download all parts of the model again, into one folder."
+
+
+def read_parts(path: Path) -> tuple[list[Path], Metadata, list[Entry]]:
+    """A model's files, its metadata and all its entries, given any one part or the only file."""
+    metadata, entries = read_header(path)
+    count = metadata.integer("split.count", 1)
+    if count <= 1:
+        return [path], metadata, entries
+    name = _NUMBERED.fullmatch(path.name)
+    if name is None or int(name[2]) != count:
+        raise SmolError(
+            f"{path} is one of {count} parts of a model, and its name does not lead to the others. "
+            f"Name the parts NAME-00001-of-{count:05}.gguf and so on."
+        )
+    paths = [path.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+    entries = []
+    for index, part in enumerate(paths):
+        if not part.exists():
+            raise SmolError(f"{part}, a part of the model, is missing. {_AGAIN}")
+        own_metadata, own_entries = read_header(part)
+        if (own_metadata.integer("split.no", -1), own_metadata.integer("split.count", 1)) != (index, count):
+            raise SmolError(f"{part} is not the part that its name says. {_AGAIN}")
+        if index == 0:
+            metadata = own_metadata
+        entries += [replace(entry, part=index) for entry in own_entries]
+    if not len(entries) == len({entry.name for entry in entries}) == metadata.integer("split.tensors.count"):
+        raise SmolError(f"The parts of {path} do not belong together: tensors are missing or repeated. {_AGAIN}")
+    return paths, metadata, entries
