@@ -1,0 +1,133 @@
+"""The executor that runs in this process, on Numba's kernels: the fallback where the native one can't be built."""
+
+import mmap
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from smol.engine.executor import Executor, Scores, Step
+from smol.engine.scores import summarise
+from smol.engine.step_checks import check_greedy, check_slot, check_step
+from smol.errors import SmolError
+from smol.formats.model_file import ModelFile
+from smol.formats.repack import is_packed_for
+from smol.formats.spec import Bytes, Floats
+from smol.kernels.jit.compiler import host_isa
+from smol.kernels.jit.interpreter import Batch, Interpreter
+from smol.program import Program
+from smol.reporter import SILENT, Reporter
+
+PACKED_TARGET = "scalar"  # On any CPU, the kernels read the layouts of this target, which x86's share.
+
+
+class NumbaExecutor(Executor):
+    backend = "numba"
+
+    def __init__(self, path: Path, program: Program, threads: int, reporter: Reporter = SILENT) -> None:
+        if threads < 1:
+            raise SmolError(f"The number of threads (-t) cannot be {threads}. Give 1 or more.")
+        self.isa, self.threads, self.program = host_isa(), threads, program
+        self._path = path
+        self._n_filled = 0
+        file = _map_file(path, program)
+        try:
+            self._parents, self._positions = np.zeros((2, program.context), np.int32)  # By slot.
+            with reporter.task("Compiling kernels"):
+                self._interpreter: Interpreter | None = Interpreter(file, program, threads)
+        except MemoryError as error:
+            raise SmolError(
+                f"There is too little memory for a context of {program.context:,} tokens. Lower it with -c."
+            ) from error
+        except OSError as error:
+            raise SmolError(
+                f"Could not save the compiled kernels: {error}. "
+                "Free some space, or set NUMBA_CACHE_DIR to a folder that you can write to."
+            ) from error
+
+    def step(self, step: Step) -> Scores:
+        check_step(step, self.program, self._n_filled)
+        return summarise(self._logits(step), step, self.program.n_vocab)
+
+    def keep(self, slot: int) -> None:
+        check_slot(slot, self._n_filled)
+        interpreter, length = self._open_interpreter(), int(self._positions[slot]) + 1
+        moved = []
+        while slot >= 0 and self._positions[slot] != slot:  # A token in its place has all its ancestors in theirs.
+            moved.append(slot)
+            slot = int(self._parents[slot])
+        self._n_filled = start = length - len(moved)
+        interpreter.move(np.array(moved[::-1], np.int32), start)
+        self._link(start, range(start - 1, length - 1))
+        self._n_filled = length
+
+    def greedy(self, token: int, start: int, n: int, stop: Sequence[int] = ()) -> list[int]:
+        check_greedy(token, start, n, self.program, self._n_filled)
+        made: list[int] = []
+        for slot in range(start, start + n):
+            (logits,) = self._logits(Step([token], slot))
+            made.append(token := int(logits.argmax()))
+            if token in stop:
+                break
+        return made
+
+    def peak_ram_bytes(self) -> int:
+        """This includes Python and Numba themselves."""
+        if sys.platform == "linux":
+            sizes_kib = re.findall(r"^Vm(?:HWM|Swap):\s*(\d+)", Path("/proc/self/status").read_text(), re.MULTILINE)
+            return 1024 * sum(map(int, sizes_kib))
+        if sys.platform == "win32":
+            return int(psutil.Process().memory_info().peak_wset)
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    def close(self) -> None:
+        self._interpreter = None  # It holds the only references to the mapped file and the caches.
+
+    def _open_interpreter(self) -> Interpreter:
+        if self._interpreter is None:
+            raise SmolError("The model has been closed. Load it again.")
+        return self._interpreter
+
+    def _link(self, start: int, parents: Sequence[int]) -> None:
+        for slot, parent in enumerate(parents, start):
+            self._parents[slot] = parent
+            self._positions[slot] = self._positions[parent] + 1 if parent >= 0 else 0
+
+    def _logits(self, step: Step) -> Iterator[Floats]:
+        """Runs a step as it is read, and yields its scored rows in pieces."""
+        interpreter, tokens = self._open_interpreter(), np.array(step.tokens, np.intp)
+        end = step.start + len(tokens)
+        self._n_filled = step.start  # So it stays true if the step fails or is interrupted.
+        self._link(step.start, range(step.start - 1, end - 1) if step.parents is None else step.parents)
+        for start in range(step.start, end, self.program.batch):
+            batch = tokens[start - step.start :][: self.program.batch]
+            n_later = end - start - len(batch)
+            n_scored = min(max(step.n_scored - n_later, 0), len(batch))
+            interpreter.run(Batch(batch, start, n_scored, self._parents, self._positions))
+            for logits in interpreter.logits():
+                if not np.isfinite(logits).all():
+                    raise SmolError(
+                        f"{self._path} gave a logit that is not finite, so its weights are damaged or its numbers "
+                        "overflow. Check it with `smol inspect --verify`, or convert it again."
+                    )
+                yield logits
+        self._n_filled = end
+
+
+def _map_file(path: Path, program: Program) -> Bytes:
+    """The kernels check no bounds, so the file must be the one that the program describes."""
+    model = ModelFile(path)
+    if not is_packed_for(model, PACKED_TARGET):
+        raise SmolError(f"{path} is not packed for the Numba executor. Run `smol repack --for {PACKED_TARGET}` on it.")
+    if any(unit.offset_bytes + unit.size_bytes > model.size_bytes for unit in program.units):
+        raise SmolError(f"{path} is shorter than its program expects. Load the model again.")
+    try:
+        with path.open("rb") as file:
+            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+    except OSError as error:
+        raise SmolError(f"Could not map {path}: {error.strerror}. Free some memory, or use a smaller file.") from error

@@ -1,0 +1,1 @@
+"""The Numba executor's kernels."""

@@ -1,0 +1,165 @@
+"""Runs a program's operations on one batch of tokens, each as a call or two of a kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import assert_never
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smol import program as ops
+from smol.formats.layouts import INTERLEAVED, TILE_ROWS
+from smol.formats.registry import FORMATS_BY_ID
+from smol.formats.spec import Bytes, Floats
+from smol.kernels.jit import rowwise
+from smol.kernels.jit.attention import KvCache, Slots
+from smol.kernels.jit.compiler import use_threads
+from smol.kernels.jit.matmul import Matrices
+from smol.kernels.jit.tiles import MAX_TOKENS
+from smol.program import Buffer, Program, Weight
+
+
+@dataclass(frozen=True)
+class Batch:
+    tokens: NDArray[np.intp]
+    start: int  # The slot of the first token.
+    n_scored: int
+    parents: Slots  # By slot, as are the positions.
+    positions: Slots
+
+
+class Interpreter:
+    """Holds the scratch and the KV caches. Making one compiles the kernels that its program needs, and no others."""
+
+    def __init__(self, file: Bytes, program: Program, threads: int) -> None:
+        self._program, self._threads = program, threads
+        self._units = [file[unit.offset_bytes :][: unit.size_bytes] for unit in program.units]
+        self._scratch = np.zeros(program.scratch_width * program.batch, np.float32)
+        self._matrices: dict[Weight, Matrices] = {}
+        self._caches = {
+            op.cache: KvCache(program.kv_type, op.k.width // op.head_dim, program.context, op.head_dim)
+            for op in program.ops
+            if isinstance(op, ops.Attention)
+        }
+        no_slots = np.zeros(0, np.int32)
+        self.run(Batch(np.zeros(0, np.intp), 0, 0, no_slots, no_slots))
+        self._head(self._first_row)
+
+    def run(self, batch: Batch) -> None:
+        """Everything but the last operation, which `logits` runs."""
+        use_threads(self._threads)
+        self._first_row, self._end_row = 0, len(batch.tokens)
+        with np.errstate(all="ignore"):  # An overflow shows in the logits.
+            for op in self._program.ops[:-1]:
+                self._apply(op, batch)
+        self._first_row = self._end_row - batch.n_scored
+
+    def logits(self) -> Iterator[Floats]:
+        """The last batch's scored rows, a few at a time, as whole rows are large."""
+        return map(self._head, range(self._first_row, self._end_row, MAX_TOKENS))
+
+    def move(self, sources: Slots, start: int) -> None:
+        """Copy the slots `sources` of every KV cache to those from `start` on."""
+        for cache in self._caches.values():
+            cache.move(sources, start)
+
+    def _apply(self, op: ops.Op, batch: Batch) -> None:
+        rows = self._rows
+        match op:
+            case ops.RmsNorm():
+                rowwise.rms_norm(rows(op.out), rows(op.x), self._vector(op.gain), float(op.eps))
+            case ops.MatMul():
+                self._multiply([rows(out) for out in op.outs], rows(op.x), op.weights)
+            case ops.MatMulAdd():
+                self._multiply([rows(op.out)], rows(op.x), (op.weight,), op.scale, add=True)
+            case ops.GatedMatMul():
+                gate, up = rows(op.out), np.empty_like(rows(op.out))
+                self._multiply([gate, up], rows(op.x), (op.gate, op.up))
+                rowwise.apply_gate(gate, up)
+            case ops.Rope():
+                rowwise.rope(rows(op.x), rows(op.angles), op.head_dim)
+            case ops.Attention():
+                cache = self._caches[op.cache]
+                cache.store(rows(op.k), rows(op.v), batch.start)
+                paths = (batch.start, batch.parents, batch.positions)
+                cache.attend(rows(op.out), rows(op.q), *paths, op.scale, self._threads)
+            case ops.AddBias():
+                rows(op.out)[:] += np.float32(op.scale) * self._vector(op.bias)
+            case ops.Route():
+                rowwise.route(rows(op.out), rows(op.logits))
+            case ops.Experts():
+                self._experts(op)
+            case ops.Embed():
+                rows(op.out)[:] = self._look_up(op.table, batch.tokens[self._first_row :]) * np.float32(op.scale)
+            case ops.RopeAngles():
+                positions = batch.positions[batch.start :][self._first_row : self._end_row]
+                angles = np.outer(positions.astype(np.float32), np.array(op.frequencies, np.float32)).astype(float)
+                rows(op.out)[:, 0::2], rows(op.out)[:, 1::2] = np.cos(angles), np.sin(angles)
+            case ops.DropUnscored():
+                self._first_row = self._end_row - batch.n_scored
+            case ops.Logits():
+                raise ValueError("Logits must be a program's last operation.")
+            case _:
+                assert_never(op)
+
+    def _rows(self, buffer: Buffer) -> Floats:
+        """[tokens that are still running, width]"""
+        start, width = buffer.offset * self._program.batch, buffer.width
+        return self._scratch[start + self._first_row * width : start + self._end_row * width].reshape(-1, width)
+
+    def _vector(self, weight: Weight) -> Floats:
+        return np.frombuffer(self._units[weight.unit].data, np.float32, weight.cols, weight.offset_bytes)
+
+    def _stack(self, weight: Weight, count: int = 1) -> Matrices:
+        if (matrices := self._matrices.get(weight)) is None:
+            units = self._units[weight.unit : weight.unit + count]
+            matrices = self._matrices[weight] = Matrices(weight, units, self._threads)
+        return matrices
+
+    def _multiply(
+        self,
+        outs: list[Floats],
+        x: Floats,
+        weights: tuple[Weight, ...],
+        scale: float = 1.0,
+        add: bool = False,
+        counts: NDArray[np.intp] | None = None,
+    ) -> None:
+        """With `counts`, the weights are expert 0's, and each expert takes that many rows of x in turn."""
+        counts = np.array([len(x)], np.intp) if counts is None else counts
+        block, prepared = 0, x
+        for out, weight in zip(outs, weights, strict=True):
+            matrices = self._stack(weight, len(counts))
+            if matrices.block != block:
+                block, prepared = matrices.block, matrices.prepare(x)
+            matrices.multiply(out, prepared, counts, scale, add)
+
+    def _experts(self, op: ops.Experts) -> None:
+        """Sorts the (token, expert) pairs by expert, so that each expert's weights are read once."""
+        routes, k = self._rows(op.route), op.route.width // 2
+        chosen = routes[:, :k].astype(np.intp).reshape(-1)
+        order, counts = chosen.argsort(), np.bincount(chosen, minlength=op.n_experts)
+        hidden, results = self._rows(op.hidden).reshape(-1, op.gate.rows), self._rows(op.results)
+        up, results = np.empty_like(hidden), results.reshape(-1, op.down.rows)
+        self._multiply([hidden, up], self._rows(op.x)[order // k], (op.gate, op.up), counts=counts)
+        rowwise.apply_gate(hidden, up)
+        self._multiply([results], hidden, (op.down,), counts=counts)
+        rowwise.mix_experts(self._rows(op.out), results, order.argsort().reshape(-1, k), routes, float(op.scale))
+
+    def _look_up(self, table: Weight, tokens: NDArray[np.intp]) -> Floats:
+        """Unpacks each token's whole tile with NumPy: little beside a pass, and nothing to compile."""
+        if not len(tokens):
+            return np.zeros((0, table.cols), np.float32)
+        fmt = FORMATS_BY_ID[table.type_id]
+        data = self._units[table.unit][table.offset_bytes :][: INTERLEAVED.size_bytes(fmt, table.rows, table.cols)]
+        tiles = data.reshape(-1, INTERLEAVED.size_bytes(fmt, TILE_ROWS, table.cols))[tokens // TILE_ROWS]
+        stock = INTERLEAVED.unpack(fmt, tiles.reshape(-1), len(tokens) * TILE_ROWS, table.cols)
+        return fmt.decode(stock[np.arange(len(tokens)) * TILE_ROWS + tokens % TILE_ROWS], table.cols)
+
+    def _head(self, first_row: int) -> Floats:
+        op = self._program.ops[-1]
+        assert isinstance(op, ops.Logits)
+        x = self._rows(op.x)[first_row - self._first_row :][:MAX_TOKENS]
+        logits = np.empty((len(x), op.head.rows), np.float32)
+        self._multiply([logits], x, (op.head,), op.scale)
+        return logits

@@ -1,0 +1,83 @@
+"""Matrix products: sharing tiles among threads and tokens among calls of a format's tile kernel."""
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from smol.formats.layouts import INTERLEAVED
+from smol.formats.registry import FORMATS_BY_ID
+from smol.formats.spec import BlockFormat, Bytes, Floats
+from smol.kernels.jit.compiler import helper, parallel_kernel
+from smol.kernels.jit.lanes import LANES, call, on_stack, store, zeros
+from smol.kernels.jit.tiles import MAX_TOKENS, TOTALS, quantize, tile_kernel
+from smol.program import Weight
+
+
+class Matrices:
+    """One matrix, or one for each expert, in the `rows16` layout. A format's kernel is compiled on its first use."""
+
+    def __init__(self, weight: Weight, units: list[Bytes], threads: int) -> None:
+        fmt = FORMATS_BY_ID[weight.type_id]
+        self.block = fmt.block if isinstance(fmt, BlockFormat) else 0
+        self._units = units  # Keeps the addresses valid.
+        self._addresses = np.array([unit.ctypes.data + weight.offset_bytes for unit in units], np.intp)
+        self._tile = (tile_kernel(fmt).address, INTERLEAVED.size_bytes(fmt, LANES, weight.cols), weight.cols)
+        self._threads = threads
+
+    def prepare(self, x: Floats) -> Floats:
+        """Each token's activations as `multiply` takes them. Matrices with the same `block` can share them."""
+        return quantize(x, self.block) if self.block else x
+
+    def multiply(self, out: Floats, x: Floats, counts: NDArray[np.intp], scale: float = 1.0, add: bool = False) -> None:
+        """out = scale * (matrix @ x), or out += that. Each matrix takes the next `counts[i]` rows of x."""
+        _multiply(out, x, self._addresses, counts, *self._tile, float(scale), add, self._threads)
+
+
+@helper
+def _multiply_part(
+    out: Floats,
+    x: Floats,
+    addresses: NDArray[np.intp],
+    counts: NDArray[np.intp],
+    function: int,
+    tile_bytes: int,
+    cols: int,
+    scale: float,
+    add: bool,
+    part: np.intp,
+    n_parts: int,
+) -> None:
+    totals = on_stack(np.float32, TOTALS)
+    rows = out.shape[1]
+    n_tiles = (rows + LANES - 1) // LANES
+    end = 0
+    for i in range(len(addresses)):
+        matrix, end = addresses[i], end + counts[i]
+        for first in range(end - counts[i], end, MAX_TOKENS):
+            n_tokens, tokens = min(MAX_TOKENS, end - first), x[first]
+            for tile in range(n_tiles * part // n_parts, n_tiles * (part + 1) // n_parts):
+                for t in range(n_tokens):
+                    store(totals, t * LANES, zeros(np.float32))
+                call(function, (matrix + tile * tile_bytes, cols, tokens, len(tokens), n_tokens, totals))
+                for t in range(n_tokens):
+                    for lane in range(min(LANES, rows - tile * LANES)):
+                        row = np.uintp(tile * LANES + lane)
+                        product = np.float32(scale) * totals[t * LANES + lane]
+                        out[first + t, row] = out[first + t, row] + product if add else product
+
+
+@parallel_kernel
+def _multiply(
+    out: Floats,
+    x: Floats,
+    addresses: NDArray[np.intp],
+    counts: NDArray[np.intp],
+    function: int,
+    tile_bytes: int,
+    cols: int,
+    scale: float,
+    add: bool,
+    threads: int,
+) -> None:
+    for part in prange(threads):
+        _multiply_part(out, x, addresses, counts, function, tile_bytes, cols, scale, add, np.intp(part), threads)
