@@ -1,0 +1,42 @@
+"""The executors that the shared tests run on. A test module gets the fixtures through `pytest_plugins`."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pytest
+
+
+@dataclass(frozen=True)
+class ExecutorKind:
+    name: str
+    target: str  # What its files are packed for.
+    open: Callable  # (path, program, threads) -> Executor. It may call `pytest.skip`.
+
+
+def open_numba(path, program, threads):
+    pytest.importorskip("numba")
+    from smol.engine.numba_executor import NumbaExecutor
+
+    return NumbaExecutor(path, program, threads)
+
+
+EXECUTORS = [ExecutorKind("numba", "scalar", open_numba)]
+
+
+@pytest.fixture(params=EXECUTORS, ids=lambda kind: kind.name)
+def executor_kind(request):
+    return request.param
+
+
+@pytest.fixture
+def open_executor(executor_kind):
+    """A function (path, program, threads) -> Executor. What it opens is closed after the test."""
+    with ExitStack() as stack:
+
+        def open_one(path, program, threads=1):
+            executor = executor_kind.open(path, program, threads)
+            stack.callback(executor.close)
+            return executor
+
+        yield open_one

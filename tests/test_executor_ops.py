@@ -1,0 +1,205 @@
+"""Each operation by itself, on every executor, against its definition in float64."""
+
+import numpy as np
+import pytest
+
+from smol import program as op
+from smol.formats.registry import FORMATS
+from tests.hand_programs import (
+    HandProgram,
+    all_logits,
+    as_multiplied,
+    assert_same_bits,
+    clear_of_ties,
+    floats,
+    identity,
+    quantized,
+)
+from tests.random_weights import random_stock, reference_decode
+from tests.tiny_models import softmax
+
+pytest_plugins = ["tests.executors"]
+
+N = 150  # Tokens, and so the most that a buffer under test can be wide.
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(2)
+
+
+@pytest.fixture
+def new_program(tmp_path, executor_kind):
+    """Starts a program whose result is `width` wide."""
+    return lambda width, **tensors: HandProgram(tmp_path, executor_kind.target, head=identity(width, N), **tensors)
+
+
+@pytest.fixture
+def run(open_executor):
+    """A buffer's rows for the tokens 0 to N - 1. The last few must get the same bits when run one at a time."""
+
+    def run_program(program, out, **options):
+        executor = program.open(open_executor, out, **options)
+        rows = all_logits(executor, range(N))
+        for token in range(N - 3, N):
+            assert_same_bits(all_logits(executor, [token], token)[0], rows[token])
+        return rows[:, : out.width]
+
+    return run_program
+
+
+def normal(rng, *shape):
+    return rng.standard_normal(shape).astype(np.float32)
+
+
+def random_matrix(name, rng, *shape):
+    """The tensor, and its weights."""
+    fmt, cols = FORMATS[name], shape[-1]
+    stock = random_stock(fmt, int(np.prod(shape[:-1])), cols, rng, cols**-0.5)
+    return (fmt, shape, stock), reference_decode(fmt, stock, cols).reshape(shape).astype(np.float64)
+
+
+def on_every_grid(rng, cols):
+    """Activations that are clear of ties for blocks of any size."""
+    x = rng.integers(-126, 127, (N, cols)) + rng.uniform(-0.45, 0.45, (N, cols))
+    x[:, ::32] = 127
+    return np.float32(x / 64)
+
+
+def silu(x):
+    return x * np.exp(-np.logaddexp(0, -x))
+
+
+@pytest.mark.parametrize("width", [1, 16, 45, 150])
+def test_rms_norm(new_program, run, rng, width):
+    x, gain = normal(rng, N, width) * np.float32(np.logspace(-6, 6, N))[:, None], normal(rng, width)
+    x[7] = 0
+    program = new_program(width, x=floats(x), gain=floats(gain))
+    out = program.buffer("out", width)
+    embedded = program.embed("x")
+    program.ops.append(op.RmsNorm(out, embedded, program.weights["gain"], 1e-5))
+    expected = x / np.sqrt(np.mean(np.float64(x) ** 2, axis=1, keepdims=True) + 1e-5) * gain
+    np.testing.assert_allclose(run(program, out), expected, rtol=2e-6)
+
+
+def test_add_bias(new_program, run, rng):
+    x, bias = normal(rng, N, 45), normal(rng, 45)
+    program = new_program(45, x=floats(x), bias=floats(bias))
+    out = program.embed("x")
+    program.ops.append(op.AddBias(out, program.weights["bias"], 0.3))
+    np.testing.assert_allclose(run(program, out), x + 0.3 * bias, atol=1e-6)
+
+
+@pytest.mark.parametrize("shown", range(3))
+@pytest.mark.parametrize("types", [("Q4_0", "Q6_K", "F16"), ("F16", "Q1_0", "Q8_0"), ("Q2_K", "Q2_K", "Q4_K")])
+def test_matrices_of_different_formats_share_an_input(new_program, run, rng, types, shown):
+    x, heights = on_every_grid(rng, 300), (70, 9, 33)
+    x[:, 32:64] /= 127  # So that each size of block rounds differently.
+    x[:, 128:256] /= 127
+    tensors, weights = zip(*(random_matrix(t, rng, h, 300) for t, h in zip(types, heights, strict=True)), strict=True)
+    program = new_program(heights[shown], x=floats(x), **dict(zip("abc", map(tuple, tensors), strict=True)))
+    embedded, outs = program.embed("x"), tuple(program.buffer("out", height) for height in heights)
+    program.ops.append(op.MatMul(outs, embedded, tuple(program.weights[name] for name in "abc")))
+    expected = as_multiplied(FORMATS[types[shown]], x) @ weights[shown].T
+    np.testing.assert_allclose(run(program, outs[shown]), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["F16", "Q4_0", "Q2_K"])
+def test_matmul_add(new_program, run, rng, name):
+    x, before = clear_of_ties(rng, N, 300, max(FORMATS[name].block, 32)), normal(rng, N, 45)
+    tensor, weights = random_matrix(name, rng, 45, 300)
+    program = new_program(45, x=floats(x), before=floats(before), matrix=tensor)
+    out, embedded = program.embed("before"), program.embed("x")
+    program.ops.append(op.MatMulAdd(out, embedded, program.weights["matrix"], 0.3))
+    np.testing.assert_allclose(run(program, out), before + 0.3 * as_multiplied(tensor[0], x) @ weights.T, atol=1e-5)
+
+
+@pytest.mark.parametrize("types", [("F16", "F16"), ("Q4_0", "Q4_0"), ("Q2_K", "Q8_0"), ("Q1_0", "F32")])
+def test_gated_matmul(new_program, run, rng, types):
+    x = on_every_grid(rng, 300)
+    (gate, gates), (up, ups) = (random_matrix(name, rng, 70, 300) for name in types)
+    program = new_program(70, x=floats(x), gate=gate, up=up)
+    embedded, out = program.embed("x"), program.buffer("out", 70)
+    program.ops.append(op.GatedMatMul(out, embedded, program.weights["gate"], program.weights["up"]))
+    expected = silu(as_multiplied(gate[0], x) @ gates.T) * (as_multiplied(up[0], x) @ ups.T)
+    np.testing.assert_allclose(run(program, out), expected, atol=2e-5, rtol=1e-5)
+
+
+def test_silu_far_from_zero(new_program, run):
+    x = np.float32(np.outer(np.logspace(-3, 6, N), [-1, 1]))
+    program = new_program(2, x=floats(x), gate=floats(np.eye(2)), up=floats(np.eye(2)))
+    embedded, out = program.embed("x"), program.buffer("out", 2)
+    program.ops.append(op.GatedMatMul(out, embedded, program.weights["gate"], program.weights["up"]))
+    np.testing.assert_allclose(run(program, out), silu(np.float64(x)) * x, rtol=1e-5, atol=1e-20)
+
+
+@pytest.mark.parametrize(("head_dim", "rope_dim"), [(64, 64), (10, 10), (40, 18), (7, 2)])
+def test_rope(new_program, run, rng, head_dim, rope_dim):
+    # A frequency of 200 reaches the angles of position 30,000.
+    x, frequencies = normal(rng, N, 2 * head_dim), np.float32(np.geomspace(200, 1e-4, rope_dim // 2))
+    program = new_program(2 * head_dim, x=floats(x))
+    out, angles = program.embed("x"), program.buffer("angles", rope_dim)
+    program.ops += [op.RopeAngles(angles, tuple(frequencies.tolist())), op.Rope(out, angles, head_dim)]
+    expected = np.float64(x).reshape(N, 2, head_dim)
+    turns = np.exp(1j * np.float64(np.arange(N, dtype=np.float32)[:, None, None] * frequencies))
+    expected[..., :rope_dim] = (expected[..., :rope_dim].copy().view(complex) * turns).view(float)
+    np.testing.assert_allclose(run(program, out), expected.reshape(N, -1), atol=3e-6)
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8"])
+@pytest.mark.parametrize(
+    ("n_heads", "n_kv_heads", "head_dim", "scale"),
+    [(2, 2, 64, 0.125), (1, 1, 128, 0.1), (6, 2, 24, 0.2), (5, 1, 10, 0.3), (9, 3, 7, 0.4), (1, 1, 80, 30)],
+)
+def test_attention(new_program, run, rng, kv_type, n_heads, n_kv_heads, head_dim, scale):
+    q = normal(rng, N, n_heads * head_dim)
+    k, v = (clear_of_ties(rng, N, n_kv_heads * head_dim, head_dim) for _ in "kv")
+    k[3], v[5] = 0, 0
+    program = new_program(q.shape[1], q=floats(q), k=floats(k), v=floats(v))
+    inputs, out = [program.embed(name) for name in "qkv"], program.buffer("out", q.shape[1])
+    program.ops.append(op.Attention(out, *inputs, 0, head_dim, scale))
+
+    def cached(rows):
+        rounded = quantized(rows, head_dim) if kv_type == "q8" else np.float64(np.float16(rows))
+        return np.repeat(rounded.reshape(N, n_kv_heads, head_dim), n_heads // n_kv_heads, axis=1)
+
+    scores = np.einsum("ihd,jhd->hij", q.reshape(N, n_heads, head_dim), cached(k)) * scale
+    expected = np.einsum("hij,jhd->ihd", softmax(scores + np.triu(np.full((N, N), -np.inf), 1)), cached(v))
+    actual = run(program, out, kv_type=kv_type, context=N)
+    np.testing.assert_allclose(actual, expected.reshape(N, -1), atol=2e-5 * max(1, scale))
+
+
+@pytest.mark.parametrize(("n_experts", "k"), [(1, 1), (5, 2), (32, 8), (7, 7)])
+def test_route_breaks_ties_to_the_lowest_id(new_program, run, rng, n_experts, k):
+    logits = np.float32(rng.integers(-3, 4, (N, n_experts)) * rng.choice([0.5, 100], (N, 1)))
+    program = new_program(2 * k, logits=floats(logits))
+    embedded, out = program.embed("logits"), program.buffer("out", 2 * k)
+    program.ops.append(op.Route(out, embedded))
+    chosen = np.argsort(-logits, axis=1, kind="stable")[:, :k]
+    expected = np.hstack([chosen, softmax(np.take_along_axis(np.float64(logits), chosen, axis=1))])
+    np.testing.assert_allclose(run(program, out), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("types", [("F32", "F16", "F16"), ("Q2_K", "Q4_0", "F32"), ("Q4_0", "Q4_0", "Q8_0")])
+def test_experts(new_program, run, rng, types):
+    n, k, dim, ffn_dim = 6, 3, 100, 41
+    x, before = on_every_grid(rng, dim), normal(rng, N, dim)
+    chosen = np.array([rng.permutation([0, 1, 3, 4, 5])[:k] for _ in range(N)])  # Expert 2 is idle.
+    shares = softmax(normal(rng, N, k))
+    shapes = [(n, ffn_dim, dim), (n, ffn_dim, dim), (n, dim, ffn_dim)]
+    tensors, weights = zip(*(random_matrix(t, rng, *s) for t, s in zip(types, shapes, strict=True)), strict=True)
+    stacks = dict(zip(("blk.0.gate", "blk.0.up", "blk.0.down"), tensors, strict=True))
+    program = new_program(dim, x=floats(x), before=floats(before), route=floats(np.hstack([chosen, shares])), **stacks)
+    out, embedded, route = (program.embed(name) for name in ("before", "x", "route"))
+    scratch = program.buffer("hidden", k * ffn_dim), program.buffer("results", k * dim)
+    program.ops.append(op.Experts(out, embedded, route, *scratch, *(program.weights[s] for s in stacks), n, 0.3))
+
+    def times(index, rows, rank):
+        return np.einsum("trc,tc->tr", weights[index][chosen[:, rank]], as_multiplied(tensors[index][0], rows))
+
+    results = [times(2, silu(times(0, x, rank)) * times(1, x, rank), rank) for rank in range(k)]
+    errors = abs(run(program, out) - before - 0.3 * np.einsum("tk,ktr->tr", shares, results)).max(axis=1)
+    # Now and then, a hidden value lies so near a tie that a quantized `down` rounds it the other way.
+    n_near_ties = 0 if types[2].startswith("F") else 3
+    assert np.sum(errors > 2e-5) <= n_near_ties
+    assert errors.max() < 0.02

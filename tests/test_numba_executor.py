@@ -1,0 +1,65 @@
+"""What only the Numba executor does. The shared tests are in test_executor_*.py."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from smol.errors import SmolError
+from smol.models.registry import build_program
+from tests.executors import open_numba
+from tests.tiny_models import TinyModel
+
+ROOT = Path(__file__).parents[1]
+RUN_A_TOKEN = """
+import sys
+from pathlib import Path
+from numba.core import event
+from smol.engine.numba_executor import NumbaExecutor
+from smol.formats.model_file import ModelFile
+from smol.models.registry import build_program
+
+path = Path(sys.argv[1])
+with event.install_recorder("numba:run_pass") as passes:
+    NumbaExecutor(path, build_program(ModelFile(path), 8), 2).greedy(1, 0, 2)
+print(len(passes.buffer))
+"""
+
+
+def test_a_file_of_bit_planes_is_refused(tmp_path):
+    packed = TinyModel(types=("Q4_0",)).write(tmp_path, "neon")
+    with pytest.raises(SmolError, match="not packed for the Numba executor"):
+        open_numba(packed.path, build_program(packed, 8), 1)
+
+
+def test_a_cut_or_missing_file_is_refused(tmp_path):
+    packed = TinyModel().write(tmp_path)
+    program = build_program(packed, 8)
+    os.truncate(packed.path, packed.size_bytes // 2)
+    with pytest.raises(SmolError, match=packed.path.name):
+        open_numba(packed.path, program, 1)
+    packed.path.unlink()
+    with pytest.raises(SmolError, match=packed.path.name):
+        open_numba(packed.path, program, 1)
+
+
+def test_a_second_process_compiles_nothing(tmp_path):
+    packed = TinyModel(types=("Q4_0", "F16")).write(tmp_path)
+    open_numba(packed.path, build_program(packed, 8), 1).close()
+    result = subprocess.run([sys.executable, "-c", RUN_A_TOKEN, packed.path], cwd=ROOT, capture_output=True, text=True)
+    assert result.stdout == "0\n", result.stderr
+
+
+@pytest.mark.real
+@pytest.mark.parametrize(
+    "settings",
+    [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_THREADING_LAYER": "workqueue"}],
+    ids=["oldest-cpu", "no-openmp"],
+)
+def test_the_shared_tests_pass_on_a_poorer_machine(settings):
+    tests = sorted(ROOT.glob("tests/test_executor_*.py"))
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", "numba", *tests]
+    result = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
