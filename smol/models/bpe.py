@@ -1,21 +1,81 @@
 """Byte-pair encoding of plain text, by the `tokenizers` library.
 
-The library is given JSON, the one way of building a tokenizer that its versions 0.22 to 1.0 share.
+Loading a whole vocabulary into the library takes longer than a small model needs for its first token. A merge
+can only make a token that the text spells out, so short texts are encoded with just those tokens and their
+merges, which gives the same ids.
 """
 
 import json
+import unicodedata
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import tokenizers
 
-from smol.errors import SmolError
 from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PreTokenizer
+from smol.models.token_keys import BYTE_LEVEL_CHARS, BYTE_TOKENS, damaged_vocabulary
+
+# Past either limit, loading the whole vocabulary once costs less.
+SHORT_TEXT_CHARS = 8192
+MAX_PARTIAL_LOADS = 16
 
 
 class Bpe:
     """Byte-level with a pre-tokenizer; without one, on characters with byte fallback, as in SentencePiece."""
 
-    def __init__(self, vocab: dict[str, int], merges: list[str], pre_tokenizer: PreTokenizer | None) -> None:
+    def __init__(
+        self,
+        tokens: Sequence[str],
+        ranking: list[str] | Mapping[str, float],
+        reserved: Collection[str],
+        pre_tokenizer: PreTokenizer | None,
+    ) -> None:
+        """`ranking` is merges, best first, or SentencePiece's scores. No merge makes a token in `reserved`."""
+        self._tokens = tokens
+        self._ranking = ranking
+        self._reserved = {token for token in reserved if len(token) > 1}
+        self._pre_tokenizer = pre_tokenizer
+        self._n_loads = 0
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        if not texts:
+            return []
+        is_short = sum(map(len, texts)) <= SHORT_TEXT_CHARS and self._n_loads < MAX_PARTIAL_LOADS
+        self._n_loads = self._n_loads + 1 if is_short else MAX_PARTIAL_LOADS
+        library = self._load(self._ids_spelled_in(texts)) if is_short else self._whole
+        return [list(library.encode(text).ids) for text in texts]
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._load(range(len(self._tokens)))
+
+    @cached_property
+    def _alphabet(self) -> set[str]:
+        return {token for token in self._tokens if len(token) == 1}
+
+    @cached_property
+    def _fallback_bytes(self) -> dict[str, int]:
+        wanted = set(() if self._pre_tokenizer else BYTE_TOKENS)
+        return {token: id_ for id_, token in enumerate(self._tokens) if token in wanted} if wanted else {}
+
+    def _ids_spelled_in(self, texts: Sequence[str]) -> list[int]:
+        """Every token that merging can pass through in `texts`, and some more."""
+        text = "\n".join(texts)
+        if self._pre_tokenizer:
+            if self._pre_tokenizer.nfc:
+                text += unicodedata.normalize("NFC", text)
+            # The library drops a byte that has no token, and its neighbours can then merge.
+            text = "".join(char for byte in text.encode() if (char := BYTE_LEVEL_CHARS[byte]) in self._alphabet)
+        starts = {text[at : at + size] for size in (2, 3) for at in range(len(text))}  # Spares most searches.
+        return [
+            id_ for id_, token in enumerate(self._tokens) if (token[:3] in starts and token in text) or len(token) == 1
+        ]
+
+    def _load(self, ids: Sequence[int]) -> Any:
+        # Backwards, so that the lowest id wins where a token appears twice.
+        vocab = {token: id_ for id_ in reversed(ids) if (token := self._tokens[id_]) not in self._reserved}
+        pre_tokenizer = self._pre_tokenizer
         spec = {
             "version": "1.0",
             "added_tokens": [],
@@ -25,20 +85,29 @@ class Bpe:
                 "type": "BPE",
                 "byte_fallback": pre_tokenizer is None,
                 "ignore_merges": bool(pre_tokenizer and pre_tokenizer.ignore_merges),
-                "vocab": vocab,
-                "merges": merges,
+                "vocab": self._fallback_bytes | vocab,
+                "merges": self._merges_within(vocab),
             },
         }
         try:
+            # JSON is the one way of building a tokenizer that the library's versions 0.22 to 1.0 share.
             built: Any = tokenizers.Tokenizer.from_str(json.dumps(spec))
-            self._library = built.compile() if hasattr(built, "compile") else built  # A step that 1.0 added.
+            return built.compile() if hasattr(built, "compile") else built  # A step that 1.0 added.
         except Exception as error:  # The library raises nothing narrower.
-            raise SmolError(
-                f"The model's vocabulary is damaged: {error}. Download or convert the model again."
-            ) from error
+            raise damaged_vocabulary(str(error)) from error
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._library.encode(text).ids)
+    def _merges_within(self, vocab: Collection[str]) -> list[str]:
+        if isinstance(self._ranking, list):
+            merges = [merge for merge in self._ranking if merge.replace(" ", "") in vocab]
+            return [merge for merge in merges if self._reserved.isdisjoint(merge.split(" "))]
+        # SentencePiece joins the pair whose result scores best, so each way to cut a token in two is a merge.
+        scores = {token: score for token, score in self._ranking.items() if token in vocab and " " not in token}
+        return [
+            f"{token[:cut]} {token[cut:]}"
+            for token in sorted(scores, key=scores.__getitem__, reverse=True)
+            for cut in range(1, len(token))
+            if token[:cut] in scores and token[cut:] in scores
+        ]
 
 
 def _splitter(pre_tokenizer: PreTokenizer) -> dict[str, Any]:

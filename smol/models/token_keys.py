@@ -2,7 +2,14 @@
 
 from enum import IntEnum, StrEnum
 
+from smol.errors import SmolError
+
 SPACE_MARK = "\u2581"  # SentencePiece's space.
+BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]  # What it falls back to for a character that has no token.
+
+# Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
+_INVISIBLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+BYTE_LEVEL_CHARS = "".join(chr(0x100 + _INVISIBLE.index(byte) if byte in _INVISIBLE else byte) for byte in range(256))
 
 # The keys that llama.cpp stops at.
 STOP_KEYS = ("tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id", "tokenizer.ggml.eom_token_id")
@@ -30,3 +37,7 @@ class SpacePrefix(StrEnum):
     FIRST = "first"  # One that opens the text, unless it has a space already.
     ALWAYS = "always"  # Any that has none.
     EXTRA = "extra"  # All, even those that have one. llama.cpp does this.
+
+
+def damaged_vocabulary(fault: str) -> SmolError:
+    return SmolError(f"The model's vocabulary is damaged: {fault}. Download or convert the model again.")

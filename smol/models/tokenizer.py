@@ -12,6 +12,7 @@ from smol.formats.metadata import Metadata
 from smol.models.bpe import Bpe
 from smol.models.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from smol.models.token_keys import (
+    BYTE_LEVEL_CHARS,
     LSTRIP_IDS_KEY,
     RSTRIP_IDS_KEY,
     SPACE_MARK,
@@ -20,6 +21,7 @@ from smol.models.token_keys import (
     STOP_KEYS,
     SpacePrefix,
     TokenType,
+    damaged_vocabulary,
 )
 
 Part = str | int  # A run of text, or an added token's id.
@@ -30,12 +32,7 @@ _END_NAMES = (
 )  # fmt: skip
 _NO_IDS = np.zeros(0, np.int32)
 _SILENT_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
-
-# Byte-level BPE spells a visible Latin-1 byte as itself, and the others, in order, from U+0100 on.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
-    chr(0x100 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
-}
+_BYTE_OF = {char: byte for byte, char in enumerate(BYTE_LEVEL_CHARS)}
 
 
 class Tokenizer:
@@ -44,7 +41,7 @@ class Tokenizer:
         self.tokens = metadata.texts("tokenizer.ggml.tokens")
         types = metadata.numbers("tokenizer.ggml.token_type")
         if len(types) != len(self.tokens):
-            raise _damaged(f"it has {len(self.tokens):,} tokens and {len(types):,} token types")
+            raise damaged_vocabulary(f"it has {len(self.tokens):,} tokens and {len(types):,} token types")
         self._types: list[int] = types.tolist()
         self._space_prefix = SpacePrefix.NEVER if self._pre_tokenizer else _space_prefix(metadata)
 
@@ -63,11 +60,9 @@ class Tokenizer:
         self.adds_bos = self.bos_id is not None and metadata.flag("tokenizer.ggml.add_bos_token", usual)
         self.stop_ids = self._stop_ids(metadata)
 
-        # Backwards, so that the lowest id wins where a token appears twice.
-        vocab = dict(zip(reversed(self.tokens), reversed(range(len(self.tokens))), strict=True))
         has_merges = self._pre_tokenizer is not None or "tokenizer.ggml.merges" in metadata
-        merges = metadata.texts("tokenizer.ggml.merges") if has_merges else self._merges_from_scores(metadata)
-        self._bpe = Bpe(vocab, merges, self._pre_tokenizer)
+        ranking = metadata.texts("tokenizer.ggml.merges") if has_merges else self._scores(metadata)
+        self._bpe = Bpe(self.tokens, ranking, self.special.ids, self._pre_tokenizer)
 
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = False) -> list[int]:
         """`add_bos` adds BOS only if the model wants one. Special tokens' names are text unless `parse_special`."""
@@ -75,10 +70,12 @@ class Tokenizer:
 
     def encode_parts(self, parts: Iterable[Part], *, add_bos: bool = True) -> list[int]:
         """Ids pass through, and text never becomes a special token. A BOS that is already there is not doubled."""
-        ids: list[int] = []
-        for part in parts:
-            for piece in self._user_defined.split(part) if isinstance(part, str) else [part]:
-                ids += self._encode_plain(piece, opens_text=not ids) if isinstance(piece, str) else [piece]
+        pieces = [
+            piece for part in parts for piece in (self._user_defined.split(part) if isinstance(part, str) else [part])
+        ]
+        texts = [self._for_bpe(piece, opens_text=at == 0) for at, piece in enumerate(pieces) if isinstance(piece, str)]
+        encoded = iter(self._bpe.encode(texts))
+        ids = [id_ for piece in pieces for id_ in (next(encoded) if isinstance(piece, str) else [piece])]
         if add_bos and self.adds_bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
             ids.insert(0, self.bos_id)
         return ids
@@ -104,9 +101,9 @@ class Tokenizer:
             token = token.replace(SPACE_MARK, " ")
         elif kind != TokenType.USER_DEFINED and all(char in _BYTE_OF for char in token):
             return bytes(_BYTE_OF[char] for char in token)
-        return token.encode()
+        return token.encode(errors="surrogateescape")  # A file's tokens need not be UTF-8.
 
-    def _encode_plain(self, text: str, *, opens_text: bool) -> list[int]:
+    def _for_bpe(self, text: str, *, opens_text: bool) -> str:
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -118,7 +115,7 @@ class Tokenizer:
             )
             if self._space_prefix == SpacePrefix.EXTRA or (wanted and not text.startswith(SPACE_MARK)):
                 text = SPACE_MARK + text
-        return self._bpe.encode(text)
+        return text
 
     def _id(self, metadata: Metadata, key: str) -> int | None:
         id_ = metadata.integer(key, -1)
@@ -132,20 +129,12 @@ class Tokenizer:
             ids += [self.special.ids.get(name) for name in _END_NAMES]
         return tuple(sorted({id_ for id_ in ids if id_ is not None}))
 
-    def _merges_from_scores(self, metadata: Metadata) -> list[str]:
-        """SentencePiece joins the pair whose result scores best, so each way to cut a token in two is a merge."""
+    def _scores(self, metadata: Metadata) -> dict[str, float]:
         scores = metadata.numbers("tokenizer.ggml.scores")
         if len(scores) != len(self.tokens):
-            raise _damaged(f"it has {len(self.tokens):,} tokens and {len(scores):,} scores")
-        best_first = np.argsort(-scores, kind="stable").tolist()
-        ranked = [self.tokens[id_] for id_ in best_first if self._types[id_] == TokenType.NORMAL]
-        known = {token for token in ranked if " " not in token}
-        return [
-            f"{token[:cut]} {token[cut:]}"
-            for token in ranked
-            for cut in range(1, len(token))
-            if token[:cut] in known and token[cut:] in known
-        ]
+            raise damaged_vocabulary(f"it has {len(self.tokens):,} tokens and {len(scores):,} scores")
+        rows = zip(self.tokens, scores.tolist(), self._types, strict=True)
+        return {token: score for token, score, kind in rows if kind == TokenType.NORMAL}
 
 
 class TextStream:
@@ -196,10 +185,6 @@ class _AddedTokens:
         return [text] if text else []
 
 
-def _damaged(fault: str) -> SmolError:
-    return SmolError(f"The model's vocabulary is damaged: {fault}. Download or convert the model again.")
-
-
 def _pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
     """None for a SentencePiece vocabulary, which is not cut into words."""
     kind = metadata.text("tokenizer.ggml.model")
@@ -226,4 +211,4 @@ def _space_prefix(metadata: Metadata) -> SpacePrefix:
     try:
         return SpacePrefix(name)
     except ValueError as error:
-        raise _damaged(f"its space prefix {name!r} is unknown") from error
+        raise damaged_vocabulary(f"its space prefix {name!r} is unknown") from error

@@ -13,6 +13,7 @@ from smol.formats.metadata import Metadata
 from smol.models.json_files import read_json, read_text
 from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PRE_TOKENIZERS, PreTokenizer
 from smol.models.token_keys import (
+    BYTE_TOKENS,
     LSTRIP_IDS_KEY,
     RSTRIP_IDS_KEY,
     SPACE_MARK,
@@ -25,7 +26,6 @@ from smol.models.token_keys import (
 
 Json = dict[str, Any]
 
-_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
 _PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
 
@@ -86,7 +86,7 @@ def _convert(folder: Path, n_rows: int) -> Metadata:
         if id_ is not None and (role in ("bos", "eos") or id_ in added):
             types[id_] = TokenType.CONTROL
     if model.get("byte_fallback"):
-        types[[ids[token] for token in _BYTE_TOKENS]] = TokenType.BYTE
+        types[[ids[token] for token in BYTE_TOKENS]] = TokenType.BYTE
     metadata["tokenizer.ggml.tokens"] = tokens
     metadata["tokenizer.ggml.token_type"] = types
     metadata["tokenizer.ggml.merges"] = [" ".join(merge) for merge in merges]
@@ -165,7 +165,7 @@ def _pattern(spec: Json, step: Json) -> str:
 
 
 def _sentencepiece(spec: Json, ids: dict[str, int], merges: list[list[str]], n_rows: int) -> Metadata:
-    if spec["model"].get("ignore_merges") or not all(token in ids for token in _BYTE_TOKENS):
+    if spec["model"].get("ignore_merges") or not all(token in ids for token in BYTE_TOKENS):
         raise _UnsupportedError("has byte fallback with ignore_merges, or without all 256 byte tokens")
     prefix = _space_prefix(spec)
     # llama.cpp reads no merges here: it joins the pair whose result has the best score.
