@@ -47,6 +47,11 @@ class Chat:
             prompt = self._template.encode(messages)
         else:
             prompt = self._generator.tokenizer.encode("".join(message["content"] for message in messages))
+        if earlier and len(prompt) > (context := self._generator.executor.program.context):
+            raise SmolError(
+                f"With this message the conversation has {len(prompt):,} tokens, but the context holds {context:,}. "
+                "Clear the conversation (/clear), or start again with a larger context (-c)."
+            )
         reply = self._generator.generate(prompt, sampling, max_tokens)
         self._turns = [*earlier, _Turn(text, reply)]  # Only now, so that a refused turn changes nothing.
         return reply
