@@ -2,6 +2,9 @@
 
 import pytest
 
+import smol
+from tests.tiny_checkpoints import write_tiny_checkpoint
+
 
 def _use_home(patch, home, executors):
     (home / "cache").mkdir()
@@ -28,3 +31,11 @@ def session_home(tmp_path_factory, shared_executors):
 def smol_home(monkeypatch, tmp_path_factory, shared_executors):
     """Each test's own home, which holds nothing but the shared executors."""
     return _use_home(monkeypatch, tmp_path_factory.mktemp("home"), shared_executors)
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tmp_path_factory):
+    """A random llama with a tokenizer and a chat template, as a stock F16 file. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("tiny")
+    smol.convert(write_tiny_checkpoint(folder / "checkpoint"), folder / "tiny.gguf", "f16")
+    return folder / "tiny.gguf"

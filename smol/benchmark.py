@@ -1,0 +1,161 @@
+"""Measuring a model's speed, memory and quality, as one record of the scoreboard."""
+
+import hashlib
+import os
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from smol.engine.executor import Executor
+from smol.errors import SmolError
+from smol.formats.model_file import ModelFile
+from smol.model import start_executor
+from smol.model_cache import packed_model
+from smol.models.registry import build_program
+from smol.models.tokenizer import Tokenizer
+from smol.options import DEFAULT_OPTIONS, RunOptions
+from smol.reporter import SILENT, Reporter
+from smol.scoreboard.machine import local_device
+from smol.scoreboard.quality import Quality, measure_quality, split_chunks
+from smol.scoreboard.records import RECORD_VERSION, Record, Settings, append_record, board_path, check_board
+from smol.scoreboard.speed import measure_speed
+from smol.text import read_text
+from smol.version import VERSION
+
+_DEFAULT_TEXT = Path(__file__).parent / "scoreboard" / "default.txt"
+_DEFAULT_CHUNK_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class _Subject:
+    """A model, and the text as it reads it."""
+
+    name: str
+    sha256: str
+    file: ModelFile
+    tokenizer: Tokenizer
+    tokens: list[int]
+
+
+def bench(
+    source: str | os.PathLike[str],
+    options: RunOptions = DEFAULT_OPTIONS,
+    *,
+    n_prefill: int = 512,
+    n_decode: int = 128,
+    depth: int = 0,
+    repeats: int = 3,
+    text: str | os.PathLike[str] | None = None,
+    chunks: int | None = None,
+    against: str | os.PathLike[str] | None = None,
+    speed: bool = True,
+    quality: bool = True,
+    save: bool = True,
+    board: str | os.PathLike[str] | None = None,
+    reporter: Reporter = SILENT,
+) -> Record:
+    """`text` is a file's path, and `options.context` the size of a perplexity chunk. See docs/bench.md."""
+    if not (speed and (n_prefill or n_decode)):
+        n_prefill = n_decode = depth = 0
+    if min(n_prefill, n_decode, depth) < 0 or repeats < 1 or (chunks is not None and chunks < 1):
+        raise SmolError("A count is out of range. Give 0 or more tokens, and 1 or more repeats and chunks.")
+    if not (n_prefill or n_decode or quality):
+        raise SmolError("Every test is turned off, so there is nothing to measure. Leave speed or quality on.")
+    if against is not None and not quality:
+        raise SmolError("Comparing with another model is part of the quality test. Leave that test on.")
+    chunk_tokens = options.context or _DEFAULT_CHUNK_TOKENS
+    text_path = _DEFAULT_TEXT if text is None else Path(text)
+    content = read_text(text_path)
+    if not content:
+        raise SmolError(f"{text_path} is empty. Give a text of at least {chunk_tokens:,} tokens.")
+    if save:
+        check_board(board_path(board))
+
+    model = _prepare(os.fspath(source), content, reporter)
+    scored = split_chunks(model.tokens, model.tokenizer, chunk_tokens, chunks) if quality else []
+    other = None if against is None else _prepare(os.fspath(against), content, reporter)
+    if other:
+        _check_comparable(model, other)
+
+    with ExitStack() as stack:
+
+        def start(subject: _Subject, context: int) -> Executor:
+            return stack.enter_context(closing(start_executor(subject.file, options, context, reporter)))
+
+        executor = start(model, max(depth + n_prefill, depth + n_decode, chunk_tokens if quality else 0))
+        prefill, decode = measure_speed(
+            executor,
+            model.tokens,
+            n_prefill=n_prefill,
+            n_decode=n_decode,
+            depth=depth,
+            repeats=repeats,
+            reporter=reporter,
+        )
+        # Scoring asks for more logits than any reply does, so its memory counts only if nothing was timed.
+        peak_ram_bytes = executor.peak_ram_bytes() if n_prefill or n_decode else None
+        scores = Quality()
+        if quality:
+            reference = start(other, chunk_tokens) if other else None
+            scores = measure_quality(executor, model.tokenizer, scored, reference, reporter)
+        record = Record(
+            record_version=RECORD_VERSION,
+            smol_version=VERSION,
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            model=model.name,
+            model_sha256=model.sha256,
+            bytes=model.file.size_bytes,
+            bits_per_weight=model.file.bits_per_weight,
+            device=local_device(),
+            options=Settings(
+                threads=executor.threads,
+                kv=options.kv,
+                n_prefill=n_prefill,
+                n_decode=n_decode,
+                depth=depth,
+                repeats=repeats,
+                context=chunk_tokens,
+                chunks=len(scored),
+            ),
+            text="default" if text is None else text_path.name,
+            text_sha256=hashlib.sha256(content.encode()).hexdigest(),
+            backend=executor.backend,
+            isa=executor.isa,
+            prefill_tok_s=prefill.mean,
+            prefill_tok_s_stdev=prefill.stdev,
+            decode_tok_s=decode.mean,
+            decode_tok_s_stdev=decode.stdev,
+            peak_ram_bytes=peak_ram_bytes or executor.peak_ram_bytes(),
+            flash_bytes_per_token=0,
+            emulated=False,
+            perplexity=scores.perplexity,
+            perplexity_error=scores.perplexity_error,
+            bits_per_byte=scores.bits_per_byte,
+            against=other.name if other else None,
+            against_sha256=other.sha256 if other else None,
+            kl=scores.kl,
+            top_agreement=scores.top_agreement,
+        )
+    if save:
+        append_record(board_path(board), record)
+    return record
+
+
+def _prepare(source: str, text: str, reporter: Reporter) -> _Subject:
+    file, path = packed_model(source, reporter), Path(source)
+    # The user's own file where there is one, so that the hash is the one that its publisher shows.
+    with (path if path.is_file() else file.path).open("rb") as stream, reporter.task("Hashing"):
+        sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+    name = Path(os.path.normpath(path.absolute())).name if path.exists() else source
+    tokenizer = Tokenizer(file.metadata)
+    return _Subject(name, sha256, file, tokenizer, tokenizer.encode(text))
+
+
+def _check_comparable(model: _Subject, other: _Subject) -> None:
+    n_vocabs = {build_program(subject.file, context=1).n_vocab for subject in (model, other)}
+    if len(n_vocabs) > 1 or model.tokens != other.tokens:
+        raise SmolError(
+            f"{model.name} and {other.name} have different vocabularies, so their predictions cannot be compared. "
+            "Give another file of the same model, or compare the bits a byte of each."
+        )

@@ -1,0 +1,111 @@
+"""Converting, repacking and inspecting model files."""
+
+import glob
+import os
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import psutil
+
+from smol.files import check_output
+from smol.formats import repack as packing
+from smol.formats.model_file import ModelFile
+from smol.models.registry import build_program
+from smol.quant.types import DEFAULT_TYPE
+from smol.reporter import SILENT, Reporter
+
+if TYPE_CHECKING:
+    from smol.quant.convert import Conversion
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    path: Path
+    bytes: int
+    bits_per_weight: float
+    portable: bool  # Whether stock llama.cpp opens it.
+    target: str | None  # The instruction set that a packed file is for.
+    name: str
+    architecture: str
+    n_layers: int
+    trained_context: int
+    n_tensors: int
+    n_weights: int
+    bytes_by_type: dict[str, int]  # Largest first.
+
+
+def convert(
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None,
+    type_name: str = DEFAULT_TYPE,
+    *,
+    portable: bool = False,
+    dry_run: bool = False,
+    force: bool = False,
+    reporter: Reporter = SILENT,
+) -> "Conversion":
+    """Write a hub model, a checkpoint folder or a GGUF file as a quantized GGUF file. A dry run needs no output."""
+    path = None if output is None else Path(output)
+    if path is not None and not dry_run:
+        _prepare_output(path, force)
+
+    from smol.quant.convert import convert  # Loads Numba, which the others here do without.
+
+    return convert(
+        os.fspath(source), path, type_name, portable=portable, dry_run=dry_run, force=force, reporter=reporter
+    )
+
+
+def repack(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    target: str | None = None,
+    *,
+    force: bool = False,
+    reporter: Reporter = SILENT,
+) -> ModelInfo:
+    """Lay a GGUF file's weights out for the kernels of `target`, by default this machine's. Nothing is lost."""
+    from smol.engine.backends import local_target
+
+    file = ModelFile(Path(model))
+    build_program(file, context=1)  # Refuses a model that no executor could run.
+    _prepare_output(Path(output), force)
+    packing.repack(file, Path(output), target or local_target(), force=force, reporter=reporter)
+    return inspect(output)
+
+
+def inspect(model: str | os.PathLike[str], *, verify: bool = False, reporter: Reporter = SILENT) -> ModelInfo:
+    """Describe a GGUF file of any architecture from its header. `verify` also reads and checks every weight."""
+    file = ModelFile(Path(model))
+    if verify:
+        packing.verify(file, reporter)
+    bytes_by_type: Counter[str] = Counter()
+    for tensor in file.tensors.values():
+        bytes_by_type[tensor.format.name] += tensor.size_bytes
+    architecture = file.metadata.text("general.architecture", "unknown")
+    return ModelInfo(
+        path=file.path,
+        bytes=file.size_bytes,
+        bits_per_weight=file.bits_per_weight,
+        portable=file.portable,
+        target=file.target,
+        name=file.metadata.text("general.name", file.path.stem),
+        architecture=architecture,
+        n_layers=file.metadata.integer(f"{architecture}.block_count", 0),
+        trained_context=file.metadata.integer(f"{architecture}.context_length", 0),
+        n_tensors=len(file.tensors),
+        n_weights=sum(tensor.n_weights for tensor in file.tensors.values()),
+        bytes_by_type=dict(bytes_by_type.most_common()),
+    )
+
+
+def _prepare_output(path: Path, force: bool) -> None:
+    """Refuse an output that exists, and delete what killed runs left of it, as `.NAME.PID.partial`."""
+    check_output(path, force=force)
+    for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.*.partial"):
+        with suppress(OSError, ValueError, OverflowError):
+            if not psutil.pid_exists(int(partial.name.split(".")[-2])):
+                partial.unlink()

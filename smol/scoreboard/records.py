@@ -1,0 +1,148 @@
+"""The scoreboard file: one JSON record a line, only ever appended to. docs/bench.md describes each key."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from types import UnionType
+from typing import Any, BinaryIO, TypedDict, get_args, get_type_hints, is_typeddict
+
+from smol.errors import SmolError
+from smol.files import data_dir
+from smol.reporter import SILENT, Reporter
+
+RECORD_VERSION = 1
+
+
+class Device(TypedDict):
+    cpu: str
+    cores: int
+    ram_total_bytes: int
+    system: str
+
+
+class Settings(TypedDict):
+    threads: int
+    kv: str
+    n_prefill: int
+    n_decode: int
+    depth: int
+    repeats: int
+    context: int
+    chunks: int
+
+
+class Record(TypedDict):
+    """Figures that were not measured are None."""
+
+    record_version: int
+    smol_version: str
+    time: str
+    model: str
+    model_sha256: str
+    bytes: int
+    bits_per_weight: float
+    device: Device
+    options: Settings
+    text: str
+    text_sha256: str
+    backend: str
+    isa: str
+    prefill_tok_s: float | None
+    prefill_tok_s_stdev: float | None
+    decode_tok_s: float | None
+    decode_tok_s_stdev: float | None
+    peak_ram_bytes: int
+    flash_bytes_per_token: float
+    emulated: bool
+    perplexity: float | None
+    perplexity_error: float | None
+    bits_per_byte: float | None
+    against: str | None
+    against_sha256: str | None
+    kl: float | None
+    top_agreement: float | None
+
+
+def board_path(board: str | os.PathLike[str] | None) -> Path:
+    return data_dir() / "scoreboard.jsonl" if board is None else Path(board)
+
+
+def check_board(path: Path) -> None:
+    """Refuse, before long work, a board that cannot be written, or a model given in its place."""
+    with _open_to_append(path) as file:
+        file.seek(0)
+        if file.read(4) == b"GGUF":
+            raise SmolError(f"{path} is a model, not a scoreboard. Give the board a file of its own.")
+
+
+def append_record(path: Path, record: Record) -> None:
+    line = f"{json.dumps(record, allow_nan=False)}\n".encode()
+    with _open_to_append(path) as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) not in (b"", b"\n"):  # A killed writer left its line open.
+            line = b"\n" + line
+        # One write to a file opened for appending is never mixed with another process's.
+        if file.write(line) < len(line):
+            raise SmolError(f"Could not write all of the record to {path}. Free some space on its disk.")
+        os.fsync(file.fileno())
+
+
+def read_scoreboard(board: str | os.PathLike[str] | None = None, *, reporter: Reporter = SILENT) -> list[Record]:
+    """The records, oldest first. A line that cannot be read is reported by number, skipped and left in the file."""
+    path = board_path(board)
+    if board is None and not path.exists():
+        return []
+    try:
+        lines = path.read_bytes().split(b"\n")
+    except OSError as error:
+        raise SmolError(f"Could not read {path}: {error.strerror}. Check the path, or run `smol bench`.") from error
+    records = []
+    for number, line in enumerate(lines, 1):
+        try:
+            records += [_parse(line)] if line.strip() else []
+        except ValueError as fault:
+            reporter.note(f"Line {number} of {path} {fault}. It is skipped, and kept in the file.")
+    return records
+
+
+@contextmanager
+def _open_to_append(path: Path) -> Iterator[BinaryIO]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b", buffering=0) as file:
+            yield file
+    except OSError as error:
+        raise SmolError(f"Could not write {path}: {error.strerror}. Choose another --board, or --no-save.") from error
+
+
+def _parse(line: bytes) -> Record:
+    try:
+        record: Record = json.loads(line)
+    except (ValueError, RecursionError):
+        raise ValueError("is damaged") from None
+    version = record.get("record_version") if isinstance(record, dict) else None
+    if isinstance(version, int) and version > RECORD_VERSION:
+        raise ValueError("is from a newer smol")
+    if not _fits(record, Record):
+        raise ValueError("is damaged")
+    return record
+
+
+def _fits(value: object, kind: Any) -> bool:
+    """Whether JSON has the declared type. Keys beyond the declared ones are welcome."""
+    if is_typeddict(kind):
+        return isinstance(value, dict) and all(key in value and _fits(value[key], k) for key, k in _fields(kind))
+    if isinstance(kind, UnionType):
+        return any(_fits(value, member) for member in get_args(kind))
+    if kind in (int, float):
+        return isinstance(value, int | kind) and -math.inf < value < 1e308
+    return isinstance(value, kind)
+
+
+@cache
+def _fields(kind: Any) -> list[tuple[str, Any]]:
+    return list(get_type_hints(kind).items())

@@ -1,0 +1,54 @@
+"""Prefill and decode speed, measured as llama-bench does, but on real text."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+
+from smol.engine.executor import Executor, Step
+from smol.reporter import Reporter
+
+
+@dataclass(frozen=True)
+class Rate:
+    """Tokens a second over the repeats. Both are None for a test that was skipped."""
+
+    mean: float | None = None
+    stdev: float | None = None
+
+
+def measure_speed(
+    executor: Executor,
+    text_tokens: Sequence[int],
+    *,
+    n_prefill: int,
+    n_decode: int,
+    depth: int,
+    repeats: int,
+    reporter: Reporter,
+) -> tuple[Rate, Rate]:
+    """Prefill, then decode. Each test starts at `depth`, and a short text is repeated to fill it."""
+    tokens = list(islice(cycle(text_tokens), depth + max(n_prefill, n_decode)))
+    prefill = [Step(tokens[depth : depth + n_prefill], depth)] if n_prefill else []
+    decode = [Step([tokens[slot]], slot) for slot in range(depth, depth + n_decode)]
+    if depth:
+        with reporter.task(f"Filling {depth:,} tokens of context"):
+            executor.step(Step(tokens[:depth], 0))
+    with reporter.task("Timing", repeats * (n_prefill + n_decode)) as advance:
+        return _rate(executor, prefill, repeats, advance), _rate(executor, decode, repeats, advance)
+
+
+def _rate(executor: Executor, steps: Sequence[Step], repeats: int, advance: Callable[[int], None]) -> Rate:
+    if not steps:
+        return Rate()
+    executor.step(steps[0])  # The warm-up: loading and compiling are not timed.
+    n_tokens = sum(len(step.tokens) for step in steps)
+    rates = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        for step in steps:
+            executor.step(step)
+        rates.append(n_tokens / (time.perf_counter() - started))
+        advance(n_tokens)
+    return Rate(statistics.fmean(rates), statistics.stdev(rates) if repeats > 1 else 0.0)
