@@ -1,0 +1,3 @@
+from smol.cli import main
+
+main()

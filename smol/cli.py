@@ -1,0 +1,57 @@
+"""The `smol` program: runs a command, and turns whatever ends it into a message and an exit status."""
+
+import errno
+import io
+import os
+import sys
+from typing import NoReturn
+
+from smol.commands.signals import SIGNALS
+from smol.commands.terminal import tell
+from smol.errors import SmolError
+
+
+def main() -> NoReturn:
+    try:
+        try:
+            SIGNALS.install()
+            _prepare_streams()
+            from smol.commands.app import app  # Late, so that Ctrl-C during the import is handled too.
+
+            app(prog_name="smol")
+        finally:
+            SIGNALS.disarm()
+    except BaseException as error:
+        # Whatever the error is: libraries turn an interrupt into all kinds of others.
+        if SIGNALS.received:
+            os._exit(128 + SIGNALS.received)  # All is unwound. A normal exit would wait for download threads.
+        if not isinstance(error, Exception) or os.environ.get("SMOL_TRACEBACK"):
+            raise
+        tell("Error: " + " ".join(_explain(error).splitlines()))
+        sys.exit(1)
+    sys.exit(0)
+
+
+def _prepare_streams() -> None:
+    # A reply may hold any character, whatever the locale can encode.
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SmolError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "smol ran out of memory. Close other programs, or use a smaller model or context (-c)."
+    if isinstance(error, OSError):
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error)
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            return f"{cause}. Free some space (see `smol cache list`), or set SMOL_HOME to a folder on another disk."
+        return f"{cause}. Check the path and its permissions. SMOL_HOME chooses where smol keeps its own files."
+    if isinstance(error, ModuleNotFoundError):
+        return f"This needs the Python package {error.name}. Install it, or do this step on a machine that has it."
+    return (
+        f"smol failed unexpectedly ({type(error).__name__}: {error}). "
+        "Run it again with SMOL_TRACEBACK=1, and report what that prints."
+    )

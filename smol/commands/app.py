@@ -1,0 +1,42 @@
+"""The list of commands. Each imports its library code only when it runs, so that help is instant."""
+
+from typing import Annotated
+
+import typer
+
+from smol.commands import bench, cache, convert, inspect, repack, run, scoreboard
+from smol.commands.terminal import write
+from smol.version import VERSION
+
+# Plain help: Rich's takes longer to import than all the rest of `smol --help`.
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        write(f"smol {VERSION}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def smol(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Squeeze language models onto tiny devices.
+
+    \b
+    Try: smol run HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"
+    """
+
+
+for command in (run.run, convert.convert, repack.repack, inspect.inspect, bench.bench, scoreboard.scoreboard):
+    app.command()(command)
+app.add_typer(cache.app, name="cache")

@@ -1,0 +1,91 @@
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import smol
+from smol.commands.options import Backend, Board, Json, Kv, Source, Threads
+from smol.commands.progress import ConsoleReporter
+from smol.commands.terminal import megabytes, write_fields, write_json
+
+if TYPE_CHECKING:
+    from smol.scoreboard.records import Record
+
+
+def bench(
+    model: Source,
+    n_prefill: Annotated[
+        int, typer.Option("-p", "--n-prompt", metavar="TOKENS", min=0, help="Tokens to prefill. 0 skips that test.")
+    ] = 512,
+    n_decode: Annotated[
+        int, typer.Option("-n", "--n-gen", metavar="TOKENS", min=0, help="Tokens to decode. 0 skips that test.")
+    ] = 128,
+    depth: Annotated[
+        int, typer.Option("-d", "--depth", metavar="TOKENS", min=0, help="Context before each of those tests.")
+    ] = 0,
+    repeats: Annotated[int, typer.Option("-r", "--repetitions", metavar="N", min=1, help="Timed runs of each.")] = 3,
+    text: Annotated[
+        str | None, typer.Option("--text", metavar="FILE", help="The text to time and score. Default: smol's own.")
+    ] = None,
+    chunks: Annotated[
+        int | None, typer.Option("--chunks", metavar="N", min=1, help="Score only the text's first N chunks.")
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option("--against", metavar="MODEL", help="Add KL divergence and top-token agreement with this model."),
+    ] = None,
+    no_speed: Annotated[bool, typer.Option("--no-speed", help="Skip the speed tests.")] = False,
+    no_quality: Annotated[bool, typer.Option("--no-quality", help="Skip perplexity.")] = False,
+    no_save: Annotated[bool, typer.Option("--no-save", help="Add no record to the scoreboard.")] = False,
+    board: Board = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    context: Annotated[
+        int, typer.Option("-c", "--ctx-size", metavar="CONTEXT", min=1, help="Tokens in each chunk that is scored.")
+    ] = 512,
+    kv: Kv = "f16",
+    as_json: Json = False,
+) -> None:
+    """Measure speed, memory and perplexity, for the scoreboard."""
+    record = smol.bench(
+        model,
+        smol.RunOptions(backend=backend, threads=threads, context=context, kv=kv),
+        n_prefill=n_prefill,
+        n_decode=n_decode,
+        depth=depth,
+        repeats=repeats,
+        text=text,
+        chunks=chunks,
+        against=against,
+        speed=not no_speed,
+        quality=not no_quality,
+        save=not no_save,
+        board=board,
+        reporter=ConsoleReporter(),
+    )
+    if as_json:
+        write_json(record)
+    else:
+        write_fields(_describe(record))
+
+
+def _describe(record: "Record") -> dict[str, str]:
+    options = record["options"]
+    fields = {
+        "Model": f"{record['model']}, {megabytes(record['bytes'])}, {record['bits_per_weight']:.2f} bits a weight",
+        "Executor": f"{record['backend']}, {record['isa']}, -t {options['threads']}, {options['kv']} KV cache",
+    }
+    for label, mean, stdev, n_tokens in (
+        ("Prefill", record["prefill_tok_s"], record["prefill_tok_s_stdev"], options["n_prefill"]),
+        ("Decode", record["decode_tok_s"], record["decode_tok_s_stdev"], options["n_decode"]),
+    ):
+        if mean is not None:
+            fields[label] = f"{mean:,.1f} ± {stdev:,.1f} tok/s ({n_tokens:,} tokens at depth {options['depth']:,})"
+    fields["Peak RAM"] = megabytes(record["peak_ram_bytes"])
+    if record["perplexity"] is not None:
+        scored = f"{options['chunks']:,} x {options['context']:,} tokens, text: {record['text']}"
+        fields["Perplexity"] = f"{record['perplexity']:,.4f} ± {record['perplexity_error']:,.4f} ({scored})"
+        fields["Bits a byte"] = f"{record['bits_per_byte']:.4f}"
+    if record["kl"] is not None:
+        fields["KL divergence"] = f"{record['kl']:.6f} from {record['against']}"
+        fields["Same top token"] = f"{record['top_agreement']:.1%}"
+    return fields

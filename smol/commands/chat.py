@@ -1,0 +1,78 @@
+"""The conversation that `smol run` holds on a terminal."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+
+import smol
+from smol.commands.replies import stream_reply, tell_statistics
+from smol.commands.signals import SIGNALS
+from smol.commands.terminal import tell
+
+_FENCE = '"""'
+_HELP = f"""\
+/clear  Forget the conversation
+/regen  Replace the last reply
+/exit   Leave, as /bye and Ctrl-D do
+{_FENCE}     Start or end a message of several lines
+Ctrl-C  Stop a reply"""
+
+
+def converse(model: "smol.Model", system_prompt: str | None, sampling: "smol.Sampling", max_tokens: int | None) -> None:
+    with suppress(ImportError):
+        import_module("readline")  # Gives `input` editing and history.
+    chat = model.chat(system_prompt)
+    tell("Send a message, or /help.")
+    for message in _messages():
+        command = message.strip()
+        if command in ("/exit", "/bye"):
+            return
+        if command == "/clear":
+            chat.clear()
+            tell("The conversation is forgotten.")
+        elif command != "/regen" and re.fullmatch(r"/(\w+|\?)", command):
+            tell(_HELP)
+        elif command:
+            try:
+                if command == "/regen":
+                    reply = chat.regenerate(sampling, max_tokens)
+                else:
+                    reply = chat.send(message, sampling, max_tokens)
+            except smol.SmolError as refusal:  # Nothing has run, so the conversation can go on.
+                tell(f"Error: {refusal}" + (" /clear starts afresh." if chat.messages else ""))
+                continue
+            stream_reply(_until_ctrl_c(reply))
+            tell_statistics(model, reply)
+
+
+def _until_ctrl_c(reply: "smol.Reply") -> Iterator[str]:
+    """Stops between two tokens, where the executor is idle and its KV cache is whole."""
+    presses: list[None] = []
+    with SIGNALS.divert_ctrl_c(lambda: presses.append(None)):
+        for piece in reply:
+            yield piece
+            if presses:
+                return
+
+
+def _messages() -> Iterator[str]:
+    try:
+        while True:
+            message = _read_line(">>> ")
+            if message.startswith(_FENCE):
+                message = message.removeprefix(_FENCE)
+                while not message.endswith(_FENCE):
+                    message += "\n" + _read_line("... ")
+                message = message.removesuffix(_FENCE).strip("\n")
+            yield message
+    except EOFError:
+        tell("")
+
+
+def _read_line(prompt: str) -> str:
+    if sys.stdout.isatty():
+        return input(prompt)
+    print(prompt, end="", file=sys.stderr, flush=True)  # `input` would put it among the replies.
+    return input()

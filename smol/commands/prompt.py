@@ -1,0 +1,38 @@
+"""One prompt out of piped input, a file and the command line."""
+
+import select
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from smol.errors import SmolError
+from smol.reporter import Reporter
+from smol.text import decode_text, read_text
+
+_PATIENCE_SECONDS = 2
+
+
+def gather_prompt(typed: str | None, file: str | None, reporter: Reporter) -> str | None:
+    """None if there is no prompt, but a terminal to chat on."""
+    on_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if on_terminal and typed is None and file is None:
+        return None
+    from_file = None if file is None else read_text(Path(file))
+    if from_file == "":
+        raise SmolError(f"{file} is empty, and a prompt needs at least 1 token. Give a file with some text.")
+    piped = None if on_terminal or sys.stdin is None else _read_piped(reporter)
+    if text := "\n\n".join(part for part in (piped, from_file, typed) if part):
+        return text
+    raise SmolError("The prompt is empty, and needs at least 1 token. Give one as an argument, with -f or in a pipe.")
+
+
+def _read_piped(reporter: Reporter) -> str:
+    try:
+        # A parent that leaves its pipe open would otherwise see smol hang for no reason.
+        with suppress(OSError):  # Not every system can poll a pipe.
+            if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+                reporter.note("Waiting for piped input. If there is none, add `< /dev/null` to the command.")
+        data = sys.stdin.buffer.read()
+    except OSError:  # nohup leaves a stdin that cannot be read.
+        return ""
+    return decode_text(data, "The piped input")

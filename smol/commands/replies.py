@@ -1,0 +1,35 @@
+"""Showing a reply as it is made, and its statistics after it."""
+
+from collections.abc import Iterable
+
+import smol
+from smol.commands.terminal import megabytes, tell, write
+
+
+def stream_reply(pieces: Iterable[str]) -> None:
+    """Ends with a newline. So does a reply that fails midway, so that the error starts a line of its own."""
+    started = False
+    try:
+        for piece in pieces:
+            started = True
+            write(piece)
+    except smol.SmolError:
+        write("\n" if started else "")
+        raise
+    write("\n")
+
+
+def tell_statistics(model: "smol.Model", reply: "smol.Reply") -> None:
+    if reply.stop_reason == "context":
+        tell(f"Note: The reply is cut short, as the context of {model.context:,} tokens is full. Raise it with -c.")
+    parts = (
+        f"prompt {_count_and_rate(len(reply.prompt_tokens), reply.prefill_tok_s)}",
+        f"reply {_count_and_rate(len(reply.tokens), reply.decode_tok_s)}",
+        f"{megabytes(model.peak_ram_bytes())} RAM",
+        f"{model.backend} {model.isa}, -t {model.threads}",
+    )
+    tell(" | ".join(parts))
+
+
+def _count_and_rate(n_tokens: int, tok_s: float) -> str:
+    return f"{n_tokens:,} tok" + (f", {tok_s:,.1f} tok/s" if tok_s else "")
