@@ -1,0 +1,41 @@
+"""Run the tests, with only Python and pip: `python3 scripts/test.py [PYTEST ARGUMENTS]`.
+
+The first run installs smol and the versions in pins.txt into `.venv`.
+"""
+
+import hashlib
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+VENV = ROOT / ".venv"
+PYTHON = VENV / "bin" / "python"
+
+
+def install() -> None:
+    """Does nothing if the environment was made from the same files, in the same place."""
+    wanted = hashlib.sha256(bytes(ROOT) + b"".join((ROOT / n).read_bytes() for n in ("pins.txt", "pyproject.toml")))
+    stamp = VENV / "installed.sha256"
+    if PYTHON.exists() and stamp.exists() and stamp.read_text() == wanted.hexdigest():
+        return
+    print(f"Installing smol and its test tools into {VENV}", file=sys.stderr)
+    venv.create(VENV, with_pip=True, symlinks=True)
+    pip = [str(PYTHON), "-m", "pip", "--disable-pip-version-check", "--quiet"]
+    subprocess.run([*pip, "install", "--constraint", "pins.txt", "--editable", ".[test]"], cwd=ROOT, check=True)
+    stamp.write_text(wanted.hexdigest())
+
+
+def main() -> int:
+    try:
+        install()
+        return subprocess.call([str(PYTHON), "-m", "pytest", *sys.argv[1:]], cwd=ROOT)
+    except subprocess.CalledProcessError as error:  # pip has said why.
+        return error.returncode
+    except KeyboardInterrupt:
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
