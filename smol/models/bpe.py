@@ -76,7 +76,7 @@ class Bpe:
         # Backwards, so that the lowest id wins where a token appears twice.
         vocab = {token: id_ for id_ in reversed(ids) if (token := self._tokens[id_]) not in self._reserved}
         pre_tokenizer = self._pre_tokenizer
-        spec = {
+        spec: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],
             "normalizer": {"type": "NFC"} if pre_tokenizer and pre_tokenizer.nfc else None,
