@@ -49,6 +49,8 @@ def repack(model: ModelFile, path: Path, target: str, *, force: bool = False, re
     if target not in TARGETS:
         raise SmolError(f"{target} is not a target. Choose one of {', '.join(TARGETS)}.")
     model.check_readable()
+    if model.target:
+        verify(model, reporter)  # Or damaged weights would get fresh checksums.
     _note_transcoding(model, reporter)
     units, table = _plan_units(model, target)
     checksums = np.zeros(len(units), np.uint32)

@@ -69,7 +69,7 @@ class _Groups:
         return best[SCALE], best[OFFSET]
 
     def with_half_scales(self, scales: Floats, offsets: Floats) -> Fields:
-        d, minimum = _half(scales), _half(offsets)
+        d, minimum = _half_away_from_zero(scales) if self.fmt.has_min else _half(scales), _half(offsets)
         if not self.fmt.has_min and not len(self.grid.nearest):
             # A power of two divides without rounding, which keeps ternary weights exact in a wider format.
             exact = _half(np.abs(self.peak) / np.float32(1 << int(self.grid.high).bit_length() - 1))
@@ -84,8 +84,8 @@ class _Groups:
         scales, mins = self._by_block(scales), -self._by_block(offsets)
         top = (1 << fmt.scale_bits) - 1
         least, most = scales.min(axis=0), scales.max(axis=0)
-        d = _half(np.where(most > -least, most, least) / -fmt.scale_zero if fmt.scale_zero else most / top)
-        dmin = _half(mins.max(axis=0) / top)
+        unit = np.where(most > -least, most, least) / -fmt.scale_zero if fmt.scale_zero else most / top
+        d, dmin = _half_away_from_zero(unit), _half_away_from_zero(mins.max(axis=0) / top)
         steps = np.array(list(product((0, -1, 1), (0, -1, 1) if fmt.has_min else (0,))), np.float32)[:, :, None]
         per_block = len(scales)
         for round_ in range(_SUPER_SCALE_ROUNDS):
@@ -175,6 +175,13 @@ def _margins(fmt: BlockFormat) -> Floats:
 
 def _half(values: NDArray[np.floating]) -> Halves:
     return np.asarray(np.clip(values, -_F16_MAX, _F16_MAX), np.float16)
+
+
+def _half_away_from_zero(values: NDArray[np.floating]) -> Halves:
+    """Float16 is coarse near zero, and a scale that is rounded down there cannot reach its largest weight."""
+    half = _half(values)
+    short = np.abs(half) < np.minimum(np.abs(values), np.finfo(np.float16).smallest_normal)
+    return np.nextafter(half, np.copysign(np.float16(1), half), out=half, where=short)
 
 
 def _divide(a: NDArray[np.floating], b: NDArray[np.floating]) -> Floats:
