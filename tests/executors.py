@@ -6,6 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from smol.devices.local import usable_isas
+from smol.engine.native_executor import NativeExecutor
+from smol.kernels.build import native_executor
+
 
 @dataclass(frozen=True)
 class ExecutorKind:
@@ -21,7 +25,16 @@ def open_numba(path, program, threads):
     return NumbaExecutor(path, program, threads)
 
 
-EXECUTORS = [ExecutorKind("numba", "scalar", open_numba)]
+def native_kind(isa):
+    def open_native(path, program, threads):
+        if isa not in usable_isas():
+            pytest.skip(f"This processor lacks {isa}.")
+        return NativeExecutor(native_executor(), path, program, threads, isa)
+
+    return ExecutorKind(isa, isa, open_native)
+
+
+EXECUTORS = [*map(native_kind, ("avx512", "avx2", "scalar")), ExecutorKind("numba", "scalar", open_numba)]
 
 
 @pytest.fixture(params=EXECUTORS, ids=lambda kind: kind.name)

@@ -1,6 +1,7 @@
 """What every executor refuses before it runs anything. `n_filled` counts the slots that hold tokens."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -36,6 +37,13 @@ def check_greedy(token: int, start: int, n: int, program: Program, n_filled: int
 def check_slot(slot: int, n_filled: int) -> None:
     if not 0 <= slot < n_filled:
         raise SmolError(f"Slot {slot} holds no token, as {n_filled} slots are filled. Keep one of those.")
+
+
+def not_finite_error(path: Path) -> SmolError:
+    return SmolError(
+        f"{path} gave a logit that is not finite, so its weights are damaged or its numbers overflow. "
+        "Check it with `smol inspect --verify`, or convert it again."
+    )
 
 
 def _check_room(start: int, n_tokens: int, program: Program, n_filled: int) -> None:

@@ -1,0 +1,54 @@
+"""What the machine that smol itself runs on can do."""
+
+import math
+import os
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+import psutil
+
+from smol.errors import SmolError
+
+_X86_NEEDS = {
+    "avx512": ("AVX2", "FMA3", "F16C", "AVX512F", "AVX512BW", "AVX512DQ", "AVX512VL", "AVX512VNNI"),
+    "avx2": ("AVX2", "FMA3", "F16C"),
+}
+_MAX_DEFAULT_THREADS = 16  # Memory is saturated long before, and each further thread adds to every barrier.
+
+
+def usable_isas() -> list[str]:
+    """Those that smol has kernels for and this processor runs, best first."""
+    features = import_module("numpy._core._multiarray_umath").__cpu_features__
+    return [*(isa for isa, needs in _X86_NEEDS.items() if all(features.get(need) for need in needs)), "scalar"]
+
+
+def forced_isa() -> str | None:
+    isa = os.environ.get("SMOL_ISA", "").strip().lower()
+    if isa and isa not in usable_isas():
+        raise SmolError(
+            f"SMOL_ISA is {isa}, which smol cannot run here. Unset it, or choose from {', '.join(usable_isas())}."
+        )
+    return isa or None
+
+
+def local_target() -> str:
+    return forced_isa() or usable_isas()[0]
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use: a core's second thread adds no memory bandwidth."""
+    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, _MAX_DEFAULT_THREADS]
+    if hasattr(os, "sched_getaffinity"):
+        limits.append(len(os.sched_getaffinity(0)))
+    with suppress(OSError, ValueError):  # A container's share. Without a limit, the quota is "max".
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        limits.append(math.ceil(int(quota) / int(period)))
+    return min(limits)
+
+
+def available_ram_bytes() -> int:
+    available = int(psutil.virtual_memory().available)
+    with suppress(OSError, ValueError):
+        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return available

@@ -1,0 +1,67 @@
+"""Programs and steps as the native executor reads them: little-endian 32-bit words."""
+
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+
+from smol.engine.executor import Scores, Step
+from smol.program import Buffer, Op, Program, Weight
+
+_OP_KINDS = {op_class: kind for kind, op_class in enumerate(get_args(Op))}
+
+
+def ints(*values: int) -> bytes:
+    return struct.pack(f"<{len(values)}i", *values)
+
+
+def encode_model(path: Path, program: Program) -> bytes:
+    name = os.fsencode(path)
+    name += bytes(4 - len(name) % 4)
+    parts = [
+        ints(len(name) // 4),
+        name,
+        ints(program.batch, program.context, program.n_vocab, program.kv_type == "q8", program.scratch_width),
+        _counted([struct.pack("<QQ", unit.offset_bytes, unit.size_bytes) for unit in program.units]),
+        _counted([_encode_op(op) for op in program.ops]),
+    ]
+    return b"".join(parts)
+
+
+def encode_step(step: Step, n_vocab: int) -> bytes:
+    n = len(step.tokens)
+    parents = range(step.start - 1, step.start + n - 1) if step.parents is None else step.parents
+    run = ints(step.start, n, *step.tokens, *parents, step.n_scored, min(step.k, n_vocab))
+    return run + struct.pack("<f", step.temperature) + ints(len(step.ids), *step.ids)
+
+
+def decode_scores(data: bytearray, step: Step, n_vocab: int) -> Scores:
+    k = min(step.k, n_vocab)
+    end = 2 * k if k else n_vocab
+    rows = np.frombuffer(data, np.float32).reshape(step.n_scored, end + len(step.ids) + 1)
+    return Scores(rows[:, :k].view(np.int32), rows[:, k:end], rows[:, end:-1], rows[:, -1])
+
+
+def _encode_op(op: Op) -> bytes:
+    """The fields are sorted by type, so an operation needs no code of its own here."""
+    buffers, weights, counts, floats = [], [], [], []
+    for field in fields(op):
+        value = getattr(op, field.name)
+        for item in value if isinstance(value, tuple) else (value,):
+            if isinstance(item, Buffer):
+                buffers.append(ints(item.offset, item.width))
+            elif isinstance(item, Weight):
+                weights.append(struct.pack("<iQiii", item.unit, item.offset_bytes, item.type_id, item.rows, item.cols))
+            elif field.type is int:
+                counts.append(ints(item))
+            else:
+                floats.append(struct.pack("<f", item))
+    return ints(_OP_KINDS[type(op)]) + b"".join(_counted(part) for part in (buffers, weights, counts, floats))
+
+
+def _counted(items: Sequence[bytes]) -> bytes:
+    return ints(len(items)) + b"".join(items)

@@ -1,0 +1,32 @@
+/* Which kernels this processor can run. */
+#include "kernels.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+/* 0 for neither, 1 for AVX2, 2 for AVX-512 with VNNI. The system must save the registers too. */
+static int x86_level(void) {
+    unsigned a, b, c, d, saved;
+    if (!__get_cpuid(1, &a, &b, &c, &d) || !has_all(c, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return 0;
+    __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has_all(b, bit_AVX2) || !has_all(saved, 0x06)) return 0;
+    bool avx512 = has_all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL) && has_all(c, bit_AVX512VNNI);
+    return avx512 && has_all(saved, 0xe6) ? 2 : 1;
+}
+#endif
+
+const Kernels *choose_kernels(const char *isa) {
+    const Kernels *usable[3];
+    int n = 0;
+#ifdef __x86_64__
+    int level = x86_level();
+    if (level >= 2) usable[n++] = &avx512_kernels;
+    if (level >= 1) usable[n++] = &avx2_kernels;
+#endif
+    usable[n++] = &scalar_kernels;
+    for (int i = 0; i < n; i++)
+        if (!*isa || !strcmp(isa, usable[i]->isa)) return usable[i];
+    return NULL;
+}

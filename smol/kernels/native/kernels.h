@@ -1,0 +1,78 @@
+/* The arithmetic that each instruction set supplies. No result depends on how the work is split between calls. */
+#pragma once
+
+#include "formats.h"
+
+enum {
+    CHUNK = 256,          /* Activations in a Chunk. */
+    PANEL_ROWS = 32,      /* Rows in one call of `gemm`. */
+    MAX_TOKEN_GROUP = 8,  /* `gemm` may touch this many tokens past the last. */
+    MAX_GEMV_TILES = 64,
+    MAX_QUERIES = 4,      /* Rows in one call of `accumulate`. */
+    PANEL_BYTES = 28 << 10,
+};
+
+/* Quantized activations. Sums are negated, as the weights' zero points and minimums are subtracted. */
+typedef struct {
+    int8_t q[CHUNK];
+    int16_t minus_sum16[16]; /* Each four in the order 0, 2, 1, 3, which suits the scale words. */
+    int16_t minus_sum32[8];
+    int32_t minus_sum[8]; /* For each block. */
+    float scale[8];       /* For each block. */
+} __attribute__((aligned(CACHE_LINE))) Chunk;
+
+/* A matrix of depth * width elements. Element (k, j) is at k * step + j / 16 * tile + j % 16, in elements. */
+typedef struct {
+    const uint8_t *data;
+    Element element;
+    size_t step, tile;
+    int depth, width;    /* The width is a multiple of 16. */
+    ptrdiff_t ahead;     /* How many bytes on lies what will be read next. */
+} FloatTiles;
+
+typedef enum {
+    STORE, /* out = scale * sum */
+    ADD,   /* out += scale * sum */
+    GATE,  /* out = silu(gate) * sum */
+} Ending;
+
+/* Sums for `width` outputs of each of n tokens, PANEL_ROWS floats apart. */
+typedef struct {
+    float *const *rows;
+    int n, first, width;
+    const float *sums;
+    const float *gates; /* Like `sums`. If null, the gates are in `rows`. */
+    Ending ending;
+    float scale;
+} Results;
+
+/* A token's chunks are `stride` chunks apart. */
+typedef struct {
+    void (*gemv)(const Matrix *m, int tile, int n_tiles, const Chunk *x, size_t stride, float *sums);
+    void (*gemm)(const Matrix *m, int tile, const void *const *xs, int n, size_t stride, float *sums, void *panel);
+} BlockKernels;
+
+typedef struct {
+    const char *isa;
+    BlockKernels blocks[N_BLOCK_FORMATS];
+    void (*quantize)(Chunk *out, size_t stride, const float *x, int n, int block);
+    void (*read_row)(float *out, const Matrix *m, int row, float scale);
+    /* outs[i][j] += the sum, in the order of k, of xs[i][k] * b(k, j) */
+    void (*accumulate)(float *const *outs, const float *const *xs, int n, const FloatTiles *b);
+    void (*emit)(const Results *results);
+    void (*rms_norm)(float *out, const float *x, const float *gain, int n, float eps);
+    void (*add_scaled)(float *out, const float *x, int n, float scale);
+    void (*rotate)(float *x, const float *angles, int n);
+    float (*largest)(const float *x, int n); /* NaN unless all are finite. */
+    /* Returns the sum of exp((x - shift) * scale), and stores the terms unless `out` is null. */
+    float (*exp_sum)(float *out, const float *x, int n, float shift, float scale);
+    /* To F16 or I8, padded with zeros to a multiple of 16. Returns the scale. */
+    float (*narrow)(void *out, const float *x, int n, Element element);
+    /* Reads memory as fast as it can, and returns something that depends on all of it. */
+    uint32_t (*read_all)(const uint8_t *data, size_t size, int n_streams);
+} Kernels;
+
+extern const Kernels avx512_kernels, avx2_kernels, scalar_kernels;
+
+/* The named kernels, or the best if `isa` is empty. Null if this processor cannot run them. */
+const Kernels *choose_kernels(const char *isa);

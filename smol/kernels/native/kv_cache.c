@@ -1,0 +1,99 @@
+#include "kv_cache.h"
+
+#include "memory.h"
+
+enum { MAX_HEAD_DIM = 2048 };
+
+static size_t head_slot_bytes(const KvCache *cache, const KvLayer *layer) {
+    size_t scales = cache->element == I8 ? 2 * sizeof(float) : 0;
+    return (size_t)(layer->head_dim + padded_dim(layer)) * element_bytes(cache->element) + scales;
+}
+
+KvCache new_kv_cache(const Kernels *kernels, const Program *program) {
+    KvCache cache = {kernels, program->kv_element, .capacity = ROUND_UP(program->context, TILE_ROWS)};
+    cache.layers = allocate(program->n_ops * sizeof(KvLayer));
+    uint64_t slot_bytes = 0;
+    for (const Op *op = program->ops; op < program->ops + program->n_ops; op++) {
+        if (op->kind != ATTENTION) continue;
+        KvLayer *layer = &cache.layers[op->ints[0]];
+        REQUIRE(layer->n_heads == 0 && op->ints[1] <= MAX_HEAD_DIM);
+        *layer = (KvLayer){op->buffers[2].width / op->ints[1], op->ints[1], slot_bytes};
+        slot_bytes += (uint64_t)layer->n_heads * head_slot_bytes(&cache, layer);
+        cache.n_layers = MAX(cache.n_layers, op->ints[0] + 1);
+    }
+    REQUIRE(slot_bytes <= UINT32_MAX);
+    cache.slot_bytes = slot_bytes;
+    cache.data = allocate(slot_bytes * cache.capacity);
+    cache.parents = allocate(cache.capacity * sizeof(int));
+    cache.positions = allocate(cache.capacity * sizeof(int));
+    return cache;
+}
+
+KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot) {
+    const size_t first = slot / SEGMENT_SLOTS * SEGMENT_SLOTS, n = MIN(SEGMENT_SLOTS, cache->capacity - first);
+    const size_t size = element_bytes(cache->element);
+    uint8_t *keys = cache->data + first * cache->slot_bytes + n * (layer->offset + head * head_slot_bytes(cache, layer));
+    uint8_t *values = keys + n * layer->head_dim * size;
+    float *scales = (float *)(values + n * padded_dim(layer) * size);
+    return (KvSegment){keys, values, scales, scales + n};
+}
+
+static uint8_t *key_at(const KvCache *cache, const KvLayer *layer, KvSegment segment, int slot) {
+    const int i = slot % SEGMENT_SLOTS;
+    return segment.keys + (i / TILE_ROWS * TILE_ROWS * layer->head_dim + i % TILE_ROWS) * element_bytes(cache->element);
+}
+
+static uint8_t *value_at(const KvCache *cache, const KvLayer *layer, KvSegment segment, int slot) {
+    return segment.values + slot % SEGMENT_SLOTS * padded_dim(layer) * element_bytes(cache->element);
+}
+
+/* Copies a key whose elements are `step` apart into its tile. */
+static void put_key(Element element, uint8_t *to, const uint8_t *from, int step, int n) {
+    if (element == I8)
+        for (int i = 0; i < n; i++) to[i * TILE_ROWS] = from[i * step];
+    else
+        for (int i = 0; i < n; i++) memcpy(to + 2 * i * TILE_ROWS, from + 2 * i * step, 2);
+}
+
+void kv_store(const KvCache *cache, const KvLayer *layer, int head, int slot, const float *key, const float *value) {
+    const KvSegment segment = kv_segment(cache, layer, head, slot);
+    uint8_t narrowed[2 * MAX_HEAD_DIM];
+    const int dim = layer->head_dim;
+    float key_scale = cache->kernels->narrow(narrowed, key, dim, cache->element);
+    float value_scale = cache->kernels->narrow(value_at(cache, layer, segment, slot), value, dim, cache->element);
+    put_key(cache->element, key_at(cache, layer, segment, slot), narrowed, 1, dim);
+    if (cache->element != I8) return;
+    segment.key_scales[slot % SEGMENT_SLOTS] = key_scale;
+    segment.value_scales[slot % SEGMENT_SLOTS] = value_scale;
+}
+
+static void move_slot(const KvCache *cache, int to, int from) {
+    for (const KvLayer *layer = cache->layers; layer < cache->layers + cache->n_layers; layer++)
+        for (int head = 0; head < layer->n_heads; head++) {
+            KvSegment target = kv_segment(cache, layer, head, to), source = kv_segment(cache, layer, head, from);
+            put_key(cache->element, key_at(cache, layer, target, to), key_at(cache, layer, source, from), TILE_ROWS,
+                    layer->head_dim);
+            memcpy(value_at(cache, layer, target, to), value_at(cache, layer, source, from),
+                   (size_t)padded_dim(layer) * element_bytes(cache->element));
+            if (cache->element != I8) continue;
+            target.key_scales[to % SEGMENT_SLOTS] = source.key_scales[from % SEGMENT_SLOTS];
+            target.value_scales[to % SEGMENT_SLOTS] = source.value_scales[from % SEGMENT_SLOTS];
+        }
+}
+
+void kv_keep(KvCache *cache, int slot) {
+    cache->n_filled = cache->positions[slot] + 1;
+    /* Reverse the branch's links, to move its tokens first to last: none then overwrites one still to move. */
+    int child = -1;
+    while (slot >= 0 && cache->positions[slot] != slot) {
+        int parent = cache->parents[slot];
+        cache->parents[slot] = child;
+        child = slot;
+        slot = parent;
+    }
+    for (int to = slot + 1; child >= 0; to++, child = cache->parents[child]) {
+        move_slot(cache, to, child);
+        cache->parents[to] = to - 1;
+        cache->positions[to] = to;
+    }
+}

@@ -1,0 +1,42 @@
+/* The keys and values of past tokens, and the tree that their slots form. */
+#pragma once
+
+#include "kernels.h"
+#include "program.h"
+
+/* Memory is laid out a segment of slots at a time, over all layers, so a short context touches only its start. */
+enum { SEGMENT_SLOTS = 256 };
+
+typedef struct {
+    int n_heads, head_dim;
+    size_t offset; /* The bytes that earlier layers take for each slot. */
+} KvLayer;
+
+typedef struct {
+    const Kernels *kernels;
+    Element element;
+    int capacity, n_layers, n_filled;
+    KvLayer *layers;
+    size_t slot_bytes;
+    uint8_t *data;
+    int *parents, *positions; /* For each slot. Where position == slot, every earlier slot is an ancestor. */
+} KvCache;
+
+/* One head's part of a segment. */
+typedef struct {
+    uint8_t *keys;   /* [slot / 16][dimension][slot % 16] */
+    uint8_t *values; /* [slot][dimension] */
+    float *key_scales, *value_scales; /* For I8 only. */
+} KvSegment;
+
+INLINE int padded_dim(const KvLayer *layer) { return ROUND_UP(layer->head_dim, TILE_ROWS); }
+
+KvCache new_kv_cache(const Kernels *kernels, const Program *program);
+
+/* The segment that holds `slot`. */
+KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot);
+
+void kv_store(const KvCache *cache, const KvLayer *layer, int head, int slot, const float *key, const float *value);
+
+/* Moves the path that ends in `slot` to the slots of its positions, and forgets the rest. */
+void kv_keep(KvCache *cache, int slot);

@@ -1,0 +1,126 @@
+#include "matmul.h"
+
+#include "memory.h"
+#include "pool.h"
+
+enum {
+    MIN_GEMM_TOKENS = 3,          /* With fewer, unpacking a panel costs more than it saves. */
+    GEMV_GRAIN_BYTES = 48 << 10,  /* Shorter runs of weights end before the prefetching pays. */
+    QUANTIZE_GRAIN = 8192,        /* Floats. */
+};
+
+typedef struct {
+    const Multiplier *multiplier;
+    const Product *products;
+    Buffer x;
+    int n_rows, block;
+    bool use_gates, use_matrices;
+    Ending ending;
+    float scale;
+} Job;
+
+static size_t sums_length(int batch) { return MAX((batch + MAX_TOKEN_GROUP) * PANEL_ROWS, MAX_GEMV_TILES * TILE_ROWS); }
+
+Multiplier new_multiplier(const Kernels *kernels, const Program *program) {
+    uint64_t n_chunks = 0;
+    for (const Op *op = program->ops; op < program->ops + program->n_ops; op++)
+        for (int i = 0; i < op->n_weights; i++) {
+            uint64_t rows_per_token = op->kind == EXPERTS && i == 2 ? op->buffers[2].width / 2 : 1;
+            n_chunks = MAX(n_chunks, rows_per_token * program->batch * CEIL_DIV(op->weights[i].matrix.cols, CHUNK));
+        }
+    size_t workspace_bytes = PANEL_BYTES + 2 * sums_length(program->batch) * sizeof(float);
+    return (Multiplier){kernels, allocate(n_chunks * sizeof(Chunk)), allocate(workspace_bytes * pool_threads()),
+                        workspace_bytes, program->batch};
+}
+
+/* Chunk c of row r is chunks[c * n_rows + r], so a panel meets its tokens in the order of memory. */
+static void quantize_rows(const void *pointer, int first, int stop, int thread) {
+    (void)thread;
+    const Job *job = pointer;
+    const Multiplier *m = job->multiplier;
+    for (int row = first; row < stop; row++)
+        m->kernels->quantize(m->chunks + row, job->n_rows, buffer_row(job->x, row), job->x.width, job->block);
+}
+
+static void sum_float_tiles(const Kernels *kernels, const Matrix *m, int tile, int n_tiles, const void *const *xs,
+                             int n, float *sums) {
+    FloatTiles tiles = {m->data + tile * m->tile_bytes, m->element, TILE_ROWS, (size_t)m->cols * TILE_ROWS,
+                        m->cols, n_tiles * TILE_ROWS, 2048};
+    memset(sums, 0, n * MAX(PANEL_ROWS, tiles.width) * sizeof *sums);
+    for (int first = 0; first < n; first += MAX_QUERIES) {
+        const int count = MIN(MAX_QUERIES, n - first);
+        float *outs[MAX_QUERIES];
+        const float *rows[MAX_QUERIES];
+        for (int i = 0; i < count; i++) {
+            outs[i] = sums + (first + i) * PANEL_ROWS;
+            rows[i] = xs[first + i];
+        }
+        kernels->accumulate(outs, rows, count, &tiles);
+    }
+}
+
+/* For several tokens, n_tiles is at most a panel's. */
+static void sum_tiles(const Job *job, const Matrix *m, int tile, int n_tiles, const void *const *xs, int n, float *sums,
+                      void *panel) {
+    const Kernels *kernels = job->multiplier->kernels;
+    const BlockKernels *blocks = &kernels->blocks[m->format];
+    if (!m->block)
+        sum_float_tiles(kernels, m, tile, n_tiles, xs, n, sums);
+    else if (n >= MIN_GEMM_TOKENS)
+        blocks->gemm(m, tile, xs, n, job->n_rows, sums, panel);
+    else
+        for (int t = 0; t < n; t++) blocks->gemv(m, tile, n_tiles, xs[t], job->n_rows, sums + t * PANEL_ROWS);
+}
+
+static void run_rows(const Job *job, const Product *p, int first, int stop, int thread) {
+    const Multiplier *m = job->multiplier;
+    uint8_t *panel = m->workspaces + thread * m->workspace_bytes;
+    float *sums = (float *)(panel + PANEL_BYTES), *gates = sums + sums_length(m->batch);
+    const void *xs[MAX_BATCH + MAX_TOKEN_GROUP];
+    float *outs[MAX_BATCH];
+    for (int t = 0; t < p->n; t++) {
+        int row = p->from ? p->from[t] : t;
+        xs[t] = job->block ? (void *)(m->chunks + row) : buffer_row(job->x, row);
+        outs[t] = buffer_row(p->out, p->to ? p->to[t] : t);
+    }
+    for (int t = p->n; t < p->n + MAX_TOKEN_GROUP; t++) xs[t] = xs[p->n - 1];
+    const int most = p->n == 1 ? MAX_GEMV_TILES * TILE_ROWS : PANEL_ROWS;
+    for (int row = first; row < stop; row += most) {
+        const int width = MIN(most, stop - row), tile = row / TILE_ROWS, n_tiles = CEIL_DIV(width, TILE_ROWS);
+        const bool both = job->use_gates && job->use_matrices;
+        if (job->use_gates) sum_tiles(job, &p->gate, tile, n_tiles, xs, p->n, both ? gates : sums, panel);
+        if (job->use_matrices) sum_tiles(job, &p->matrix, tile, n_tiles, xs, p->n, sums, panel);
+        m->kernels->emit(&(Results){outs, p->n, row, width, sums, both ? gates : NULL, job->ending, job->scale});
+    }
+}
+
+static int n_panels(const Product *p) { return CEIL_DIV(p->matrix.rows, PANEL_ROWS); }
+
+/* An item is one panel of one product. */
+static void run_panels(const void *pointer, int first, int stop, int thread) {
+    const Job *job = pointer;
+    for (const Product *p = job->products; stop > 0; first -= n_panels(p), stop -= n_panels(p), p++)
+        if (first < n_panels(p))
+            run_rows(job, p, MAX(first, 0) * PANEL_ROWS, MIN(stop * PANEL_ROWS, p->matrix.rows), thread);
+}
+
+static void run_job(Job job, int n_products) {
+    const Matrix *sample = job.use_matrices ? &job.products->matrix : &job.products->gate;
+    job.block = sample->block;
+    if (job.block) pool_run(quantize_rows, &job, job.n_rows, CEIL_DIV(QUANTIZE_GRAIN, job.x.width));
+    int n_items = 0;
+    for (int i = 0; i < n_products; i++) n_items += n_panels(&job.products[i]);
+    const size_t panel_bytes = PANEL_ROWS / TILE_ROWS * sample->tile_bytes;
+    pool_run(run_panels, &job, n_items, (int)CEIL_DIV(GEMV_GRAIN_BYTES, panel_bytes * job.products->n));
+}
+
+void multiply(const Multiplier *multiplier, const Product *products, int n_products, Buffer x, int n_rows,
+              Ending ending, float scale) {
+    Job job = {multiplier, products, x, n_rows, 0, ending == GATE, true, ending, scale};
+    if (ending == GATE && products->gate.block != products->matrix.block) {
+        /* They need different activations, so the gates go first, into the output. */
+        run_job((Job){multiplier, products, x, n_rows, 0, true, false, STORE, 1}, n_products);
+        job.use_gates = false;
+    }
+    run_job(job, n_products);
+}

@@ -1,0 +1,17 @@
+/* The thread pool. */
+#pragma once
+
+#include "base.h"
+
+enum { MAX_THREADS = 256 };
+
+/* Does items [first, stop) of a job. The caller is thread 0. */
+typedef void (*Task)(const void *job, int first, int stop, int thread);
+
+void pool_start(int n_threads);
+int pool_threads(void);
+
+/* Returns when all n items are done. They are handed out in shrinking runs of at least `grain`. */
+void pool_run(Task task, const void *job, int n, int grain);
+
+double seconds_now(void);

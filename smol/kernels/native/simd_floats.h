@@ -1,0 +1,55 @@
+/* Products with tiles of plain numbers: float weights, and the KV cache's keys and values. */
+
+INLINE Floats load_elements(Element element, const uint8_t *p) {
+    if (element == F16) return load_halves(p);
+    if (element == BF16) return (Floats)(load_u16(p) << 16);
+    return element == I8 ? to_floats(load_i8(p)) : load_floats(p);
+}
+
+INLINE void accumulate_columns(Element element, int n, int width, float *const *outs, const float *const *xs,
+                               const FloatTiles *b, int first) {
+    const size_t size = element_bytes(element), tile = b->tile * size, step = b->step * size;
+    const int n_vectors = width / LANES;
+    const uint8_t *p = b->data + first / TILE_ROWS * tile;
+    Floats sums[MAX_QUERIES][64 / LANES];
+    UNROLL for (int i = 0; i < n; i++)
+        UNROLL for (int v = 0; v < n_vectors; v++) sums[i][v] = load_floats(outs[i] + first + v * LANES);
+    for (int k = 0; k < b->depth; k++, p += step)
+        UNROLL for (int v = 0; v < n_vectors; v++) {
+            const uint8_t *at = p + v * LANES / TILE_ROWS * tile + v * LANES % TILE_ROWS * size;
+            if (v * LANES % TILE_ROWS == 0) __builtin_prefetch(at + b->ahead, 0, 2);
+            Floats w = load_elements(element, at);
+            UNROLL for (int i = 0; i < n; i++) sums[i][v] = mul_add(splat(xs[i][k]), w, sums[i][v]);
+        }
+    UNROLL for (int i = 0; i < n; i++)
+        UNROLL for (int v = 0; v < n_vectors; v++) store_floats(outs[i] + first + v * LANES, sums[i][v]);
+}
+
+INLINE void accumulate_rows(Element element, int n, float *const *outs, const float *const *xs, const FloatTiles *b) {
+    int first = 0;
+    UNROLL for (int width = 64; width >= TILE_ROWS; width /= 2) {
+        if (width > TILE_ROWS && n * (width / LANES + 1) >= REGISTERS) continue;
+        for (; first + width <= b->width; first += width) accumulate_columns(element, n, width, outs, xs, b, first);
+    }
+}
+
+INLINE void accumulate_elements(Element element, float *const *outs, const float *const *xs, int n,
+                                const FloatTiles *b) {
+    if (n == 1) accumulate_rows(element, 1, outs, xs, b);
+    if (n == 2) accumulate_rows(element, 2, outs, xs, b);
+    if (n == 3) accumulate_rows(element, 3, outs, xs, b);
+    if (n == 4) accumulate_rows(element, 4, outs, xs, b);
+}
+
+static void accumulate(float *const *outs, const float *const *xs, int n, const FloatTiles *b) {
+    if (b->element == F32) accumulate_elements(F32, outs, xs, n, b);
+    if (b->element == F16) accumulate_elements(F16, outs, xs, n, b);
+    if (b->element == BF16) accumulate_elements(BF16, outs, xs, n, b);
+    if (b->element == I8) accumulate_elements(I8, outs, xs, n, b);
+}
+
+static void read_float_row(float *out, const Matrix *m, int row, float scale) {
+    const size_t size = element_bytes(m->element);
+    const uint8_t *p = m->data + row / TILE_ROWS * m->tile_bytes + row % TILE_ROWS / LANES * LANES * size;
+    for (int k = 0; k < m->cols; k++) out[k] = load_elements(m->element, p + k * TILE_ROWS * size)[row % LANES] * scale;
+}

@@ -1,0 +1,152 @@
+/* Block formats times many tokens. A panel of weights is unpacked once, stays in the L1 cache, and meets every token.
+
+   The integer sums equal the one-token kernel's exactly, however they are grouped. */
+
+enum { PANEL_COLS = 2 * CHUNK, STRIPS = 2 /* Vectors of rows in a panel. */ };
+
+typedef struct {
+    Words codes[PANEL_COLS / 4][STRIPS];
+    Ints scales[PANEL_COLS / 16][STRIPS], factors[PANEL_COLS / 32][STRIPS];
+    Floats d[PANEL_COLS / 32][STRIPS], dmin[PANEL_COLS / 32][STRIPS];
+} Panel;
+_Static_assert(sizeof(Panel) <= PANEL_BYTES, "The workspace must hold a panel");
+
+/* Where scale * level fits a byte, it becomes the code, and the groups vanish. */
+INLINE bool folds_scales(Format f) { return !NARROW_PARTIALS && f.group && f.bits <= 3; }
+INLINE bool keeps_scales(Format f) { return f.group && !folds_scales(f); }
+INLINE bool needs_factors(Format f) { return f.group && (f.has_min || keeps_scales(f)); }
+
+INLINE int panel_zero(Format f) {
+    if (keeps_scales(f)) return 0; /* The factors hold it. */
+    return folds_scales(f) ? f.zero * (f.scale_zero - 1) : code_zero(f);
+}
+
+INLINE int token_group(Format f) { return REGISTERS < 32 ? 4 : keeps_scales(f) ? 6 : MAX_TOKEN_GROUP; }
+
+INLINE Pairs both_halves(Ints v) { return (Pairs)(((Words)v & 0xffff) | (Words)v << 16); }
+
+INLINE void unpack_span(Format f, const uint8_t *span, int lane, Panel *panel, int s, int strip) {
+    Words word = f.group ? scale_word(f, span, lane) : (Words){0};
+    UNROLL for (int step = 0; step < span_steps(f); step++) {
+        Words codes = step_codes(f, span, lane, step, f.step - 1);
+        if (folds_scales(f)) {
+            Pairs scale = both_halves(group_scale(f, word, 4 * step / f.group));
+            codes = (Words)(((Pairs)codes - (uint16_t)(f.zero * 0x101)) * scale + (uint16_t)(panel_zero(f) * 0x101));
+        }
+        panel->codes[s * span_steps(f) + step][strip] = codes;
+    }
+    if (keeps_scales(f)) {
+        UNROLL for (int group = 0; group < 2 * span_pairs(f); group++)
+            panel->scales[s * 2 * span_pairs(f) + group][strip] = group_scale(f, word, group);
+    }
+    if (needs_factors(f)) {
+        UNROLL for (int pair = 0; pair < span_pairs(f); pair++)
+            panel->factors[s * span_pairs(f) + pair][strip] =
+                (Ints)((Pairs)factor_pair(f, word, pair) * (uint16_t)(f.has_min ? 1 : f.zero));
+    }
+}
+
+INLINE void unpack_strip(Format f, const uint8_t *p, int lane, int n_spans, Panel *panel, int strip) {
+    const int block_spans = f.block / span_weights(f);
+    _Pragma("GCC unroll 1") for (int s = 0; s < n_spans; s++, p += span_bytes(f)) {
+        if (s % block_spans == 0) {
+            panel->d[s / block_spans][strip] = load_halves(p + 2 * lane);
+            if (f.has_min) panel->dmin[s / block_spans][strip] = load_halves(p + 2 * (TILE_ROWS + lane));
+            p += head_bytes(f);
+        }
+        unpack_span(f, p, lane, panel, s, strip);
+    }
+}
+
+#define EACH_SUM UNROLL for (int t = 0; t < n; t++) UNROLL for (int v = 0; v < STRIPS; v++)
+typedef Ints Sums[MAX_TOKEN_GROUP][STRIPS];
+
+INLINE void add_steps(Format f, int n, Sums sums, const Words (*codes)[STRIPS], const Chunk *const *xs, size_t at,
+                      int n_steps) {
+    UNROLL for (int step = 0; step < n_steps; step++)
+        EACH_SUM {
+            Ints x = splat_word((const int8_t *)xs[t] + at + 4 * step);
+            sums[t][v] = dot_bytes(sums[t][v], codes[step][v], x, is_full_range(f));
+        }
+}
+
+INLINE void add_factors(Format f, int n, Sums sums, const Ints (*factors)[STRIPS], const Chunk *const *xs, size_t chunk,
+                        int n_spans) {
+    _Pragma("GCC unroll 1") for (int pair = 0; pair < n_spans * span_pairs(f); pair++)
+        EACH_SUM sums[t][v] = dot_pairs(sums[t][v], factors[pair][v], sum_pair(f, xs[t] + chunk, pair));
+}
+
+/* Block b of the panel, times n tokens. It meets block `index` of chunk `xs[t] + chunk`. */
+INLINE void gemm_block(Format f, int n, const Panel *panel, int b, int n_spans, const Chunk *const *xs, size_t chunk,
+                       int index, float *sums) {
+    const bool direct = !NARROW_PARTIALS && !keeps_scales(f);
+    const int wanted = keeps_scales(f) ? f.group / 4 : NARROW_PARTIALS ? span_steps(f) : 8;
+    const int run = safe_steps(largest_code(f) * f.step, wanted);
+    const Words(*codes)[STRIPS] = panel->codes + b * f.block / 4;
+    const Ints(*factors)[STRIPS] = panel->factors + b * 4 * span_pairs(f);
+    const size_t start = chunk * sizeof(Chunk) + index * f.block;
+    Sums totals, partials;
+    EACH_SUM totals[t][v] = splat_word(&xs[t][chunk].minus_sum[index]) * panel_zero(f);
+    _Pragma("GCC unroll 1") for (size_t step = 0; step < (size_t)n_spans * span_steps(f); step += run) {
+        if (direct) {
+            add_steps(f, n, totals, codes + step, xs, start + 4 * step, run);
+            continue;
+        }
+        EACH_SUM partials[t][v] = (Ints){0};
+        add_steps(f, n, partials, codes + step, xs, start + 4 * step, run);
+        if (keeps_scales(f)) {
+            const Ints *scales = panel->scales[(b * f.block + 4 * step) / f.group];
+            EACH_SUM totals[t][v] = add_scaled_partial(totals[t][v], partials[t][v], scales[v], false);
+        } else {
+            EACH_SUM totals[t][v] = add_partial(totals[t][v], partials[t][v]);
+        }
+    }
+    if (needs_factors(f) && !f.has_min) add_factors(f, n, totals, factors, xs, chunk, n_spans);
+    EACH_SUM add_block(sums + t * PANEL_ROWS + v * LANES, totals[t][v], panel->d[b][v], xs[t][chunk].scale[index]);
+    if (!f.has_min) return;
+    EACH_SUM totals[t][v] = f.group ? (Ints){0} : splat_word(&xs[t][chunk].minus_sum[index]);
+    if (f.group) add_factors(f, n, totals, factors, xs, chunk, n_spans);
+    EACH_SUM add_block(sums + t * PANEL_ROWS + v * LANES, totals[t][v], panel->dmin[b][v], xs[t][chunk].scale[index]);
+}
+
+INLINE void gemm_tokens(Format f, int n, const Panel *panel, int n_spans, const void *const *tokens, size_t chunk,
+                        size_t stride, float *restrict sums) {
+    const int block_spans = f.block / span_weights(f), chunk_blocks = CHUNK / f.block;
+    const Chunk *xs[MAX_TOKEN_GROUP];
+    UNROLL for (int t = 0; t < n; t++) xs[t] = tokens[t];
+    _Pragma("GCC unroll 1") for (unsigned b = 0; (int)b * block_spans < n_spans; b++) {
+        const int length = block_spans == 1 ? 1 : MIN(block_spans, n_spans - (int)b * block_spans);
+        gemm_block(f, n, panel, b, length, xs, chunk + b / chunk_blocks * stride, b % chunk_blocks, sums);
+    }
+}
+
+INLINE void gemm(Format f, const Matrix *m, int tile, const void *const *xs, int n, size_t stride, float *sums,
+                 Panel *panel) {
+    const int n_rows = MIN(PANEL_ROWS, m->rows - tile * TILE_ROWS), group = token_group(f);
+    const size_t panel_bytes = PANEL_COLS / f.block * block_bytes(f);
+    memset(sums, 0, ROUND_UP(n, group) * PANEL_ROWS * sizeof *sums);
+    for (int col = 0; col < m->cols; col += PANEL_COLS) {
+        const int n_spans = CEIL_DIV(MIN(PANEL_COLS, m->cols - col), span_weights(f));
+        const uint8_t *tiles = m->data + tile * m->tile_bytes + col / PANEL_COLS * panel_bytes;
+        /* The next panel's weights are fetched a little at a time, while this one is in use. */
+        const uint8_t *next = col + PANEL_COLS < m->cols ? tiles + panel_bytes : m->data + (tile + 2) * m->tile_bytes;
+        const size_t share = ROUND_UP(CEIL_DIV(panel_bytes, CEIL_DIV(n, group)), CACHE_LINE);
+        for (int first = 0; first < n_rows; first += STRIPS * LANES) {
+            _Pragma("GCC unroll 1") for (int strip = 0; strip < STRIPS; strip++) {
+                int row = first + strip * LANES < n_rows ? first + strip * LANES : first;
+                unpack_strip(f, tiles + row / TILE_ROWS * m->tile_bytes, row % TILE_ROWS, n_spans, panel, strip);
+            }
+            for (int t = 0; t < n; t += group) {
+                for (size_t at = t / group * share; !first && at < (t / group + 1) * share; at += CACHE_LINE) {
+                    __builtin_prefetch(next + at, 0, 2);
+                    __builtin_prefetch(next + m->tile_bytes + at, 0, 2);
+                }
+                float *to = sums + t * PANEL_ROWS + first;
+                if (n - t > group / 2)
+                    gemm_tokens(f, group, panel, n_spans, xs + t, col / CHUNK * stride, stride, to);
+                else
+                    gemm_tokens(f, group / 2, panel, n_spans, xs + t, col / CHUNK * stride, stride, to);
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+/* Builds the table KERNELS from the primitives of the file that includes this one. */
+#include "simd_rows.h"
+#include "simd_floats.h"
+#include "simd_spans.h"
+#include "simd_gemv.h"
+#include "simd_gemm.h"
+
+#define INSTANTIATE(name, ...)                                                                                    \
+    static void gemv_##name(const Matrix *m, int tile, int n_tiles, const Chunk *x, size_t stride, float *sums) { \
+        gemv((Format){__VA_ARGS__}, m, tile, n_tiles, x, stride, sums);                                           \
+    }                                                                                                             \
+    static void gemm_##name(const Matrix *m, int tile, const void *const *xs, int n, size_t stride, float *sums,  \
+                            void *panel) {                                                                        \
+        gemm((Format){__VA_ARGS__}, m, tile, xs, n, stride, sums, panel);                                         \
+    }
+BLOCK_FORMATS(INSTANTIATE)
+
+#define DESCRIBE(name, ...) {__VA_ARGS__},
+static void read_row(float *out, const Matrix *m, int row, float scale) {
+    static const Format formats[] = {BLOCK_FORMATS(DESCRIBE)};
+    if (m->block)
+        read_block_row(formats[m->format], out, m, row, scale);
+    else
+        read_float_row(out, m, row, scale);
+}
+
+static uint32_t read_all(const uint8_t *data, size_t size, int n_streams) {
+    size_t length = size / n_streams / 256 * 256;
+    Words seen = {0};
+    for (size_t at = 0; at < length; at += 256)
+        for (int stream = 0; stream < n_streams; stream++) {
+            const uint8_t *p = data + stream * length + at;
+            prefetch_bytes(p + 8192 / n_streams, 256);
+            UNROLL for (int i = 0; i < 256; i += CACHE_LINE) seen ^= load_words(p + i);
+        }
+    return (uint32_t)largest_lane((Ints)seen);
+}
+
+#define LIST(name, ...) {gemv_##name, gemm_##name},
+const Kernels KERNELS = {
+    .isa = ISA,
+    .blocks = {BLOCK_FORMATS(LIST)},
+    .quantize = quantize,
+    .read_row = read_row,
+    .accumulate = accumulate,
+    .emit = emit,
+    .rms_norm = rms_norm,
+    .add_scaled = add_scaled,
+    .rotate = rotate,
+    .largest = largest,
+    .exp_sum = exp_sum,
+    .narrow = narrow,
+    .read_all = read_all,
+};

@@ -1,0 +1,139 @@
+/* Kernels on one row of floats. */
+
+/* To 2 units in the last place. Results under e^-80 are 0, which keeps slow subnormals out of later sums. */
+INLINE Floats exponential(Floats x) {
+    Floats bounded = smaller(splat(88), larger(splat(-80), x));
+    Ints n = round_to_ints(bounded * 1.44269504f);
+    Floats r = mul_add(to_floats(n), splat(2.12194440e-4f), mul_add(to_floats(n), splat(-0.693359375f), bounded));
+    static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Floats p = splat(1.f / 5040);
+    UNROLL for (int i = 0; i < 7; i++) p = mul_add(p, r, splat(taylor[i]));
+    return pick(x < -80, splat(0), p * (Floats)((Words)(n + 127) << 23));
+}
+
+/* Compared as integers, so that a NaN wins and is passed on. */
+INLINE float largest_magnitude(const float *x, int n) {
+    Ints top = {0};
+    for (int i = 0; i < n; i += LANES) top = larger_ints(top, (Ints)load_some(x + i, n - i, 0) & 0x7fffffff);
+    int32_t bits = largest_lane(top);
+    return LOAD(float, &bits);
+}
+
+INLINE float to_int8(int8_t *out, const float *x, int n) {
+    float top = largest_magnitude(x, n), inverse = top > 1e-36f ? 127 / top : 0;
+    for (int i = 0; i < n; i += LANES) store_i8(out + i, round_to_ints(load_some(x + i, n - i, 0) * inverse));
+    return top / 127;
+}
+
+INLINE void quantize_chunk(Chunk *out, const float *x, int n, int block) {
+    if (n < CHUNK) memset(out, 0, sizeof *out);
+    for (int at = 0; at < n; at += block)
+        out->scale[at / block] = n - at >= block ? to_int8(out->q + at, x + at, block)
+                                                 : to_int8(out->q + at, x + at, n - at);
+    int32_t sum4[CHUNK / 4], sum16[CHUNK / 16];
+    for (int i = 0; i < CHUNK / 4; i += LANES) {
+        Ints partial = dot_bytes((Ints){0}, (Words){0} + 0x01010101, (Ints)load_words(out->q + 4 * i), false);
+        Ints sums = add_partial((Ints){0}, partial);
+        memcpy(sum4 + i, &sums, sizeof sums);
+    }
+    for (int i = 0; i < 16; i++) sum16[i] = -(sum4[4 * i] + sum4[4 * i + 1] + sum4[4 * i + 2] + sum4[4 * i + 3]);
+    UNROLL for (int b = 0; b < CHUNK / block; b++) {
+        int32_t sum = 0;
+        UNROLL for (int i = 0; i < block / 16; i++) sum += sum16[b * block / 16 + i];
+        out->minus_sum[b] = sum;
+    }
+    if (block < CHUNK) return; /* Only the longest blocks have groups. */
+    UNROLL for (int i = 0; i < 16; i++) out->minus_sum16[(i & 12) | (i >> 1 & 1) | (i & 1) << 1] = (int16_t)sum16[i];
+    UNROLL for (int i = 0; i < 8; i++) out->minus_sum32[i] = (int16_t)(sum16[2 * i] + sum16[2 * i + 1]);
+}
+
+static void quantize(Chunk *out, size_t stride, const float *x, int n, int block) {
+    for (int at = 0; at < n; at += CHUNK, out += stride) {
+        int length = MIN(CHUNK, n - at);
+        if (block == 32) quantize_chunk(out, x + at, length, 32);
+        if (block == 128) quantize_chunk(out, x + at, length, 128);
+        if (block == 256) quantize_chunk(out, x + at, length, 256);
+    }
+}
+
+static float narrow(void *out, const float *x, int n, Element element) {
+    int whole = n / TILE_ROWS * TILE_ROWS, size = element_bytes(element);
+    if (whole < n) memset((uint8_t *)out + whole * size, 0, TILE_ROWS * size);
+    if (element == I8) return to_int8(out, x, n);
+    for (int i = 0; i < n; i += LANES)
+        store_halves((uint16_t *)out + i, smaller(splat(65504), larger(splat(-65504), load_some(x + i, n - i, 0))));
+    return 1;
+}
+
+INLINE void emit_as(Ending ending, Results r) {
+    for (int t = 0; t < r.n; t++) {
+        float *out = r.rows[t] + r.first;
+        const float *gates = r.gates ? r.gates + t * PANEL_ROWS : out;
+        for (int i = 0; i < r.width; i += LANES) {
+            Floats sum = load_floats(r.sums + t * PANEL_ROWS + i);
+            if (ending == GATE) {
+                Floats gate = load_some(gates + i, r.width - i, 0);
+                sum *= gate / (1 + exponential(-gate));
+            } else {
+                sum *= r.scale;
+            }
+            store_some(out + i, ending == ADD ? sum + load_some(out + i, r.width - i, 0) : sum, r.width - i);
+        }
+    }
+}
+
+static void emit(const Results *results) {
+    if (results->ending == STORE) emit_as(STORE, *results);
+    if (results->ending == ADD) emit_as(ADD, *results);
+    if (results->ending == GATE) emit_as(GATE, *results);
+}
+
+static void rms_norm(float *out, const float *x, const float *gain, int n, float eps) {
+    Floats squares = {0};
+    for (int i = 0; i < n; i += LANES) {
+        Floats v = load_some(x + i, n - i, 0);
+        squares = mul_add(v, v, squares);
+    }
+    float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / (float)n + eps);
+    for (int i = 0; i < n; i += LANES)
+        store_some(out + i, load_some(x + i, n - i, 0) * scale * load_some(gain + i, n - i, 0), n - i);
+}
+
+static void add_scaled(float *out, const float *x, int n, float scale) {
+    for (int i = 0; i < n; i += LANES)
+        store_some(out + i, load_some(out + i, n - i, 0) + load_some(x + i, n - i, 0) * scale, n - i);
+}
+
+/* Multiplies complex numbers. Each pair is moved as one 64-bit lane, which needs no shuffles. */
+static void rotate(float *x, const float *angles, int n) {
+    typedef VECTOR(uint64_t, LANES / 2) Complex;
+    for (int i = 0; i < n; i += LANES) {
+        Complex v = (Complex)load_some(x + i, n - i, 0), turn = (Complex)load_some(angles + i, n - i, 0);
+        Floats cosines = (Floats)(turn << 32 | (turn & 0xffffffff)), sines = (Floats)(turn >> 32 | turn >> 32 << 32);
+        Floats quarter_turned = (Floats)((v << 32 | v >> 32) ^ 0x80000000);
+        store_some(x + i, (Floats)v * cosines + quarter_turned * sines, n - i);
+    }
+}
+
+static float largest(const float *x, int n) {
+    Floats top = splat(x[0]), zero_if_finite = {0};
+    for (int i = 0; i < n; i += LANES) {
+        Floats v = load_some(x + i, n - i, x[0]);
+        top = larger(top, v);
+        zero_if_finite += v * 0;
+    }
+    /* Flipping a negative float's other bits makes floats sort as integers. */
+    int32_t bits = largest_lane((Ints)top ^ ((Ints)top >> 31 & 0x7fffffff));
+    bits ^= bits >> 31 & 0x7fffffff;
+    return LOAD(float, &bits) + sum_lanes(zero_if_finite);
+}
+
+static float exp_sum(float *out, const float *x, int n, float shift, float scale) {
+    Floats sum = {0};
+    for (int i = 0; i < n; i += LANES) {
+        Floats term = exponential((load_some(x + i, n - i, -__builtin_inff()) - shift) * scale);
+        if (out) store_some(out + i, term, n - i);
+        sum += term;
+    }
+    return sum_lanes(sum);
+}
