@@ -7,12 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from smol.engine.numba_executor import NumbaExecutor
 from smol.errors import SmolError
+from smol.kernels.jit.compiler import host_isa
 from smol.models.registry import build_program
-from tests.executors import open_numba
 from tests.tiny_models import TinyModel
 
 ROOT = Path(__file__).parents[1]
+POORER_MACHINES = {
+    "avx2": {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+f16c,+fma"},
+    "sse2-no-openmp": {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2", "NUMBA_THREADING_LAYER": "workqueue"},
+    "portable-ir": {"NUMBA_CPU_NAME": "generic"},  # No instruction is named, as on ARM.
+}
 RUN_A_TOKEN = """
 import sys
 from pathlib import Path
@@ -31,7 +37,7 @@ print(len(passes.buffer))
 def test_a_file_of_bit_planes_is_refused(tmp_path):
     packed = TinyModel(types=("Q4_0",)).write(tmp_path, "neon")
     with pytest.raises(SmolError, match="not packed for the Numba executor"):
-        open_numba(packed.path, build_program(packed, 8), 1)
+        NumbaExecutor(packed.path, build_program(packed, 8), 1)
 
 
 def test_a_cut_or_missing_file_is_refused(tmp_path):
@@ -39,26 +45,24 @@ def test_a_cut_or_missing_file_is_refused(tmp_path):
     program = build_program(packed, 8)
     os.truncate(packed.path, packed.size_bytes // 2)
     with pytest.raises(SmolError, match=packed.path.name):
-        open_numba(packed.path, program, 1)
+        NumbaExecutor(packed.path, program, 1)
     packed.path.unlink()
     with pytest.raises(SmolError, match=packed.path.name):
-        open_numba(packed.path, program, 1)
+        NumbaExecutor(packed.path, program, 1)
 
 
 def test_a_second_process_compiles_nothing(tmp_path):
     packed = TinyModel(types=("Q4_0", "F16")).write(tmp_path)
-    open_numba(packed.path, build_program(packed, 8), 1).close()
+    NumbaExecutor(packed.path, build_program(packed, 8), 1).close()
     result = subprocess.run([sys.executable, "-c", RUN_A_TOKEN, packed.path], cwd=ROOT, capture_output=True, text=True)
     assert result.stdout == "0\n", result.stderr
 
 
 @pytest.mark.real
-@pytest.mark.parametrize(
-    "settings",
-    [{"NUMBA_CPU_NAME": "generic"}, {"NUMBA_THREADING_LAYER": "workqueue"}],
-    ids=["oldest-cpu", "no-openmp"],
-)
+@pytest.mark.parametrize("settings", POORER_MACHINES.values(), ids=POORER_MACHINES)
 def test_the_shared_tests_pass_on_a_poorer_machine(settings):
+    if "NUMBA_CPU_FEATURES" in settings and host_isa() not in ("avx2", "avx512"):
+        pytest.skip("needs AVX2")
     tests = sorted(ROOT.glob("tests/test_executor_*.py"))
     command = [sys.executable, "-m", "pytest", "-qx", "-k", "numba", *tests]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)

@@ -112,6 +112,14 @@ def test_a_model_with_no_template_says_so_and_completes_the_text(tmp_path):
     assert result.json()["prompt_tokens"] == raw.json()["prompt_tokens"]
 
 
+def test_with_no_compiler_numba_takes_over_with_a_note(tiny_gguf, monkeypatch):
+    monkeypatch.setenv("CC", "false")
+    result = smol("run", tiny_gguf, "Hello", *GREEDY, "--json")
+    assert (result.json()["backend"], len(result.json()["tokens"])) == ("numba", 8)
+    assert "Numba" in result.stderr
+    assert "CC" in smol("run", tiny_gguf, "Hello", "--backend", "native").error()
+
+
 def chat_prompts(model, typed, *arguments):
     """The conversation's result, and each turn's prompt."""
     with patch("smol.commands.chat.tell_statistics") as told:

@@ -36,7 +36,7 @@ class NumbaExecutor(Executor):
         file = _map_file(path, program)
         try:
             self._parents, self._positions = np.zeros((2, program.context), np.int32)  # By slot.
-            with reporter.task("Compiling kernels"):
+            with reporter.task("Preparing kernels"):
                 self._interpreter: Interpreter | None = Interpreter(file, program, threads)
         except MemoryError as error:
             raise SmolError(

@@ -41,6 +41,8 @@ class Interpreter:
             for op in program.ops
             if isinstance(op, ops.Attention)
         }
+        self._first_row = self._end_row = 0  # The tokens of the batch that are still running.
+        # A pass over no tokens calls every kernel, and so compiles it.
         no_slots = np.zeros(0, np.int32)
         self.run(Batch(np.zeros(0, np.intp), 0, 0, no_slots, no_slots))
         self._head(self._first_row)

@@ -69,10 +69,8 @@ def _call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _x86_features(context: Any) -> set[str]:
-    """Empty on any other CPU."""
-    triple, _, features = context.codegen().magic_tuple()
-    return {"+sse2", *features.split(",")} if triple.startswith("x86_64") else set()
+def _has_feature(context: Any, feature: str) -> bool:
+    return feature in context.codegen().magic_tuple()[2].split(",")
 
 
 def multiply_pairs(context: Any, builder: Any, a: Any, b: Any) -> Any:
@@ -80,7 +78,7 @@ def multiply_pairs(context: Any, builder: Any, a: Any, b: Any) -> Any:
     a, b = (builder.bitcast(value, vector(I16, 2 * LANES)) for value in (a, b))
     # x86 has an instruction for this, but LLVM often misses the pattern: naming it triples the speed on Ice Lake.
     for feature, name, width in _PMADDWD:
-        if feature in _x86_features(context):
+        if _has_feature(context, feature):
             pieces = [list(range(at, at + 2 * width)) for at in range(0, 2 * LANES, 2 * width)]
             sums = [
                 _call_llvm(builder, name, vector(I32, width), *(shuffle(builder, v, piece) for v in (a, b)))
@@ -146,8 +144,7 @@ def store(_: Any, memory: Any, index: Any, lanes: Any) -> Any:
 
 
 def _widen_halves(context: Any, builder: Any, bits: Any) -> Any:
-    features = _x86_features(context)
-    if not features or "+f16c" in features:
+    if not context.codegen().magic_tuple()[0].startswith("x86") or _has_feature(context, "+f16c"):
         return builder.fpext(builder.bitcast(bits, vector(ir.HalfType())), vector(F32))
     # Without F16C, LLVM would call a function of the compiler's runtime, which the JIT may not find.
     wide = builder.sext(bits, vector(I32))
