@@ -1,9 +1,7 @@
-"""Conversion against llama.cpp. SMOL_LLAMA_CPP is a folder of its binaries, and LLAMA_CPP_SOURCE one of its source."""
+"""Conversion against llama.cpp."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,22 +14,13 @@ from smol.formats.spec import BlockFormat
 from smol.models.download import download_checkpoint
 from smol.quant.convert import convert
 from tests.gguf_oracle import GgufOracle
+from tests.peers import SMOLLM, llama_cpp, llama_cpp_source
 from tests.tiny_checkpoints import N_TOKENS, save_weights, write_tiny_checkpoint
 
 pytestmark = pytest.mark.real
 
 CONTEXT = 32
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK_TYPES = [name for name, fmt in FORMATS.items() if isinstance(fmt, BlockFormat)]
-
-
-def folder_from(variable):
-    return Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
-
-
-def llama_cpp(tool, *arguments):
-    command = [folder_from("SMOL_LLAMA_CPP") / tool, *arguments]
-    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=300)
 
 
 def score(model):
@@ -111,7 +100,7 @@ def test_llama_cpp_refuses_every_other_file(checkpoint, tmp_path, type_name, pac
 
 
 def test_a_real_model_has_the_tensors_that_llama_cpps_converter_writes(tmp_path):
-    script = folder_from("LLAMA_CPP_SOURCE") / "convert_hf_to_gguf.py"
+    script = llama_cpp_source() / "convert_hf_to_gguf.py"
     options = ["--outtype", "bf16", "--outfile", tmp_path / "theirs.gguf"]
     subprocess.run([sys.executable, script, download_checkpoint(SMOLLM), *options], check=True, capture_output=True)
     convert(SMOLLM, tmp_path / "ours.gguf", "bf16")

@@ -1,11 +1,6 @@
-"""Real vocabularies and templates, against `tokenizers`, transformers and llama.cpp.
-
-Some tests need `llama-tokenize` on the PATH, and some need LLAMA_CPP_SOURCE, a folder of llama.cpp's source.
-"""
+"""Real vocabularies and templates, against `tokenizers`, transformers and llama.cpp."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 from functools import cache
@@ -21,11 +16,11 @@ from smol.formats.metadata import Metadata
 from smol.models.chat_template import ChatTemplate
 from smol.models.tokenizer import Tokenizer
 from smol.models.vocabulary import vocabulary_metadata
+from tests.peers import GRANITE, SMOLLM, llama_cpp, llama_cpp_source
 from tests.tiny_tokenizers import AWKWARD_TEXTS
 
 pytestmark = pytest.mark.real
 
-SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
 LONG_TEXT = Path(json.decoder.__file__).read_text("utf-8") + "Numbers:\n  1 and   22"
 MESSAGES = [
     {"role": "system", "content": "Answer in {{ one }} line."},
@@ -44,10 +39,6 @@ def checkpoint(model):
 
 def library_tokenizer(model):
     return tokenizers.Tokenizer.from_file(str(checkpoint(model) / "tokenizer.json"))
-
-
-def llama_cpp_source():
-    return Path(os.environ.get("LLAMA_CPP_SOURCE") or pytest.skip("LLAMA_CPP_SOURCE is not set"))
 
 
 @pytest.fixture(scope="module")
@@ -105,11 +96,10 @@ def test_chat_prompts_equal_transformers(vocabulary_file, model, writer):
 @each_model
 @each_writer
 def test_llama_cpp_gets_the_same_ids_from_the_same_file(vocabulary_file, tmp_path, model, writer):
-    program = shutil.which("llama-tokenize") or pytest.skip("llama-tokenize is not on the PATH")
     path, text = vocabulary_file(model, writer), LONG_TEXT + "\n".join(AWKWARD_TEXTS[:12]) + "."
     (tmp_path / "text").write_bytes(text.encode())
-    command = [program, "-m", path, "-f", tmp_path / "text", "--ids", "--no-escape", "--no-parse-special"]
-    expected = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    options = ["--ids", "--no-escape", "--no-parse-special"]
+    expected = json.loads(llama_cpp("llama-tokenize", "-m", path, "-f", tmp_path / "text", *options).stdout)
     assert Tokenizer(read_header(path)[0]).encode(text) == expected
 
 

@@ -11,7 +11,7 @@ import psutil
 
 from smol.engine.executor import Executor, Scores, Step
 from smol.engine.scores import summarise
-from smol.engine.step_checks import check_greedy, check_slot, check_step
+from smol.engine.step_checks import check_greedy, check_slot, check_step, not_finite_error
 from smol.errors import SmolError
 from smol.formats.model_file import ModelFile
 from smol.formats.repack import is_packed_for
@@ -111,10 +111,7 @@ class NumbaExecutor(Executor):
             interpreter.run(Batch(batch, start, n_scored, self._parents, self._positions))
             for logits in interpreter.logits():
                 if not np.isfinite(logits).all():
-                    raise SmolError(
-                        f"{self._path} gave a logit that is not finite, so its weights are damaged or its numbers "
-                        "overflow. Check it with `smol inspect --verify`, or convert it again."
-                    )
+                    raise not_finite_error(self._path)
                 yield logits
         self._n_filled = end
 

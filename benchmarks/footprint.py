@@ -1,0 +1,68 @@
+"""Start-up times and peak memory, each beside its bound."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import smol
+from benchmarks.measuring import print_header, print_row, spread
+from smol.engine.footprint import kv_bytes_per_token
+from smol.model_cache import packed_model
+from smol.models.registry import build_program
+from smol.reporter import SILENT
+
+SMOL = [sys.executable, "-m", "smol"]
+SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+REPEATS = 7
+CONTEXT = 512
+
+
+def seconds_to_output(*arguments: str) -> list[float]:
+    """From starting the command to its first byte. The first run fills the caches, and is left out."""
+    seconds = []
+    for _ in range(1 + REPEATS):
+        started = time.perf_counter()
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen([*SMOL, *arguments], **pipes) as process:  # type: ignore[call-overload]
+            process.stdout.read(1)
+            seconds.append(time.perf_counter() - started)
+            errors = process.communicate()[1]
+        if process.returncode:
+            raise SystemExit(errors.decode())
+    return seconds[1:]
+
+
+def convert_peak_bytes(source: str, type_name: str) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*SMOL, "convert", source, "-o", f"{folder}/model.gguf", "--type", type_name]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        raise SystemExit("The conversion failed.")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def executor_extra_bytes(path: Path) -> int:
+    """The peak past the file and the KV cache, with the context full."""
+    record = smol.bench(path, n_prefill=CONTEXT, n_decode=8, repeats=1, quality=False, save=False)
+    kv_bytes = CONTEXT * kv_bytes_per_token(build_program(packed_model(str(path), SILENT), CONTEXT))
+    return record["peak_ram_bytes"] - path.stat().st_size - kv_bytes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", type=Path, help="GGUF files to measure the executor's memory on")
+    arguments = parser.parse_args()
+    print_header("what", "measured", "bound")
+    print_row(["`smol --help`, s", spread(seconds_to_output("--help")), "0.3"])
+    print_row(["first token of the 135M model, s", spread(seconds_to_output("run", SMALL, "Hello", "-n", "4")), "1"])
+    print_row(["converting the 1.7B model to Q4_K, MB", f"{convert_peak_bytes(LARGE, 'q4_k') / 1e6:.0f}", "2,000"])
+    for path in arguments.models:
+        print_row([f"executor past file and KV cache, {path.stem}, MB", f"{executor_extra_bytes(path) / 1e6:.1f}", "20"])
+
+
+if __name__ == "__main__":
+    main()

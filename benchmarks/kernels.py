@@ -1,0 +1,88 @@
+"""Each matrix kernel in G weights/s, beside the limit that memory sets for one token."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.measuring import memory_bytes_per_s, print_header, print_row
+from smol.devices.local import default_threads, usable_isas
+from smol.engine.executor import Step
+from smol.engine.native_executor import NativeExecutor
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import ModelFile
+from smol.formats.model_writer import stored_tensor, write_model
+from smol.formats.registry import FORMATS
+from smol.formats.repack import repack
+from smol.formats.spec import WeightFormat
+from smol.kernels.build import native_executor
+from smol.models.builder import ProgramBuilder
+from smol.program import Embed, Logits, MatMul, Program
+from smol.quant.encode import encode
+
+ROWS, COLS, BATCH = 8192, 2048, 128
+RAM_BYTES = 600_000_000  # Far more than any cache holds.
+BATCH_COPIES = 8
+REPEATS = 5
+
+
+def write_matrix(folder: Path, fmt: WeightFormat) -> ModelFile:
+    """A packed file with a random matrix, and a table of tokens to multiply it by."""
+    rng = np.random.default_rng(0)
+    rows = encode(fmt, rng.standard_normal((BATCH, COLS), np.float32))
+    tensors = [stored_tensor("matrix", (ROWS, COLS), fmt), stored_tensor("table", (BATCH, COLS), fmt)]
+    stock, packed = folder / "stock.gguf", folder / "packed.gguf"
+    metadata = Metadata({"general.architecture": "benchmark"})
+    write_model(stock, metadata, tensors, lambda _, __, wanted: rows[np.array(wanted) % BATCH], force=True)
+    repack(ModelFile(stock), packed, "scalar", force=True)
+    return ModelFile(packed)
+
+
+def product_program(file: ModelFile, n_copies: int) -> Program:
+    """Multiplies by `n_copies` of the matrix, each in memory of its own."""
+    builder = ProgramBuilder(file)
+    matrix, table = builder.weight("matrix", ROWS, COLS), builder.weight("table", BATCH, COLS)
+    x, out = builder.buffer("x", COLS), builder.buffer("out", ROWS)
+    copies = [replace(matrix, unit=len(file.entries) + copy) for copy in range(n_copies)]
+    builder.ops += [Embed(x, table, 1.0), *(MatMul((out,), x, (copy,)) for copy in copies)]
+    program = builder.finish(Logits(x, table, 1.0), BATCH, "f16")
+    return replace(program, units=program.units + (program.units[matrix.unit],) * n_copies)
+
+
+def weights_per_s(file: ModelFile, isa: str, threads: int, n_copies: int, n_tokens: int) -> float:
+    """A weight counts once for each token that it meets."""
+    step, seconds = Step(range(n_tokens), 0), []
+    with closing(NativeExecutor(native_executor(), file.path, product_program(file, n_copies), threads, isa)) as ex:
+        for _ in range(1 + REPEATS):
+            started = time.perf_counter()
+            ex.step(step)
+            seconds.append(time.perf_counter() - started)
+    return ROWS * COLS * n_copies * n_tokens / statistics.median(seconds[1:])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", type=str.upper, default=list(FORMATS))
+    parser.add_argument("--isa", action="append", choices=usable_isas(), help="default: all but scalar")
+    parser.add_argument("-t", "--threads", type=int, default=default_threads())
+    arguments = parser.parse_args()
+    isas, threads = arguments.isa or usable_isas()[:-1] or ["scalar"], arguments.threads
+    print_header("type", "limit", *(f"{isa}, 1 token" for isa in isas), *(f"{isa}, {BATCH} tokens" for isa in isas))
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.types:
+            file = write_matrix(Path(folder), FORMATS[name])
+            matrix_bytes = file.tensors["matrix"].size_bytes
+            limit = memory_bytes_per_s(RAM_BYTES, threads) / matrix_bytes * ROWS * COLS
+            one = [weights_per_s(file, isa, threads, RAM_BYTES // matrix_bytes, 1) for isa in isas]
+            many = [weights_per_s(file, isa, threads, BATCH_COPIES, BATCH) for isa in isas]
+            shares = [f"{rate / 1e9:.0f} ({rate / limit:.0%})" for rate in one]
+            print_row([name, f"{limit / 1e9:.0f}", *shares, *(f"{rate / 1e9:.0f}" for rate in many)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,91 @@
+"""Whole real models, against transformers and llama-perplexity."""
+
+import re
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import smol
+from smol.engine.executor import Step
+from smol.model import start_executor
+from smol.model_cache import packed_model
+from smol.models.download import download_checkpoint
+from smol.models.tokenizer import Tokenizer
+from smol.reporter import SILENT
+from tests.hand_programs import all_logits, assert_same_bits
+from tests.peers import GRANITE, SMOLLM, llama_cpp
+
+pytestmark = pytest.mark.real
+
+TEXT = Path(smol.__file__).parent / "scoreboard" / "default.txt"
+N_TOKENS = 300  # More than one batch, and more than one segment of the KV cache.
+
+
+def opened(file, **options):
+    return closing(start_executor(file, smol.RunOptions(**options), N_TOKENS, SILENT))
+
+
+def first_tokens(file):
+    return Tokenizer(file.metadata).encode(TEXT.read_text("utf-8"))[:N_TOKENS]
+
+
+@pytest.fixture(scope="module")
+def smollm_f16(tmp_path_factory):
+    path = tmp_path_factory.mktemp("real") / "f16.gguf"
+    smol.convert(SMOLLM, path, "f16")
+    return path
+
+
+@pytest.mark.parametrize("model", [SMOLLM, GRANITE])
+def test_f16_logits_match_transformers(model, tmp_path):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    smol.convert(model, tmp_path / "f16.gguf", "f16")
+    smol.repack(tmp_path / "f16.gguf", tmp_path / "f16.gguf", force=True)
+    file = packed_model(str(tmp_path / "f16.gguf"), SILENT)
+    tokens = first_tokens(file)
+    oracle = AutoModelForCausalLM.from_pretrained(download_checkpoint(model), dtype=torch.float32)
+    with torch.no_grad():
+        expected = oracle(torch.tensor([tokens])).logits[0].numpy()
+    del oracle
+    for backend in ("native", "numba"):
+        with opened(file, backend=backend) as executor:
+            actual = all_logits(executor, tokens)
+        errors = abs(actual - expected).max(axis=1) / expected.std()
+        print(backend, np.quantile(errors, [0.5, 0.9, 1]))
+        # The KV cache's float16 is enough to turn a router's near tie, so a few tokens may meet another expert.
+        assert np.quantile(errors, 0.9 if model == GRANITE else 1) < 0.05
+        assert (actual.argmax(axis=1) == expected.argmax(axis=1)).mean() > 0.98
+    file.path.unlink()
+
+
+def assert_perplexity_is_llama_cpps(path):
+    result = llama_cpp("llama-perplexity", "-m", path, "-f", TEXT, "-c", 256, "-b", 256, "--chunks", 6)
+    expected = float(re.search(r"\[6\]([\d.]+)", result.stdout + result.stderr)[1])
+    record = smol.bench(path, smol.RunOptions(context=256), text=TEXT, chunks=6, speed=False, save=False)
+    assert record["perplexity"] == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("mix", ["Q4_K_M", "Q2_K"])
+def test_perplexity_on_llama_cpps_files(smollm_f16, tmp_path, mix):
+    assert llama_cpp("llama-quantize", smollm_f16, tmp_path / "theirs.gguf", mix).returncode == 0
+    assert_perplexity_is_llama_cpps(tmp_path / "theirs.gguf")
+
+
+def test_perplexity_on_a_portable_file(smollm_f16, tmp_path):
+    smol.convert(smollm_f16, tmp_path / "ours.gguf", "q4_k", portable=True)
+    assert_perplexity_is_llama_cpps(tmp_path / "ours.gguf")
+
+
+def test_logits_have_the_same_bits_for_any_threads_and_batches(smollm_f16, tmp_path):
+    smol.convert(smollm_f16, tmp_path / "model.gguf", "q4_k")
+    file = packed_model(str(tmp_path / "model.gguf"), SILENT)
+    tokens = first_tokens(file)
+    with opened(file, threads=3) as executor:
+        at_once = all_logits(executor, tokens)
+    with opened(file, threads=1) as executor:
+        one_by_one = [executor.step(Step([token], slot, k=0)).logits for slot, token in enumerate(tokens)]
+    assert_same_bits(np.concatenate(one_by_one), at_once)
