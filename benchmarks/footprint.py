@@ -61,7 +61,9 @@ def main() -> None:
     print_row(["first token of the 135M model, s", spread(seconds_to_output("run", SMALL, "Hello", "-n", "4")), "1"])
     print_row(["converting the 1.7B model to Q4_K, MB", f"{convert_peak_bytes(LARGE, 'q4_k') / 1e6:.0f}", "2,000"])
     for path in arguments.models:
-        print_row([f"executor past file and KV cache, {path.stem}, MB", f"{executor_extra_bytes(path) / 1e6:.1f}", "20"])
+        print_row(
+            [f"executor past file and KV cache, {path.stem}, MB", f"{executor_extra_bytes(path) / 1e6:.1f}", "20"]
+        )
 
 
 if __name__ == "__main__":

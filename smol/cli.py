@@ -16,6 +16,7 @@ def main() -> NoReturn:
         try:
             SIGNALS.install()
             _prepare_streams()
+            os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin on the executor's cores.
             from smol.commands.app import app  # Late, so that Ctrl-C during the import is handled too.
 
             app(prog_name="smol")

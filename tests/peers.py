@@ -1,4 +1,4 @@
-"""The real models, and llama.cpp. SMOL_LLAMA_CPP is a folder of its binaries, and LLAMA_CPP_SOURCE one of its source."""
+"""Real models, and llama.cpp: SMOL_LLAMA_CPP is a folder of its binaries, and LLAMA_CPP_SOURCE one of its source."""
 
 import os
 import subprocess

@@ -64,7 +64,7 @@ def compile_executor(compiler: Sequence[str], output: Path) -> None:
             folder = Path(name)
             objects = [folder / f"{source.stem}.o" for source in kernels]
             # The kernels take nearly all the time, so each instruction set gets a process.
-            commands = [[*compiler, *FLAGS, "-c", s, "-o", o] for s, o in zip(kernels, objects, strict=True)]
+            commands = [[*compiler, *FLAGS, "-c", str(s), "-o", str(o)] for s, o in zip(kernels, objects, strict=True)]
             _run_together(commands, folder)
             _run_together([[*compiler, *FLAGS, *others, *objects, "-lm", "-o", folder / "executor"]], folder)
             program = (folder / "executor").read_bytes()
