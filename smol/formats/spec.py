@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.integer[Any]]  # Always uint8, but the stubs of NumPy take `uint8 & int` to be signed.
+Bytes = NDArray[Any]  # Always uint8, but the stubs of NumPy take `uint8 & int` to be signed.
 Floats = NDArray[np.float32]
 
 
