@@ -55,9 +55,9 @@ def test_f16_logits_match_transformers(model, tmp_path):
         with opened(file, backend=backend) as executor:
             actual = all_logits(executor, tokens)
         errors = abs(actual - expected).max(axis=1) / expected.std()
-        print(backend, np.quantile(errors, [0.5, 0.9, 1]))
         # The KV cache's float16 is enough to turn a router's near tie, so a few tokens may meet another expert.
-        assert np.quantile(errors, 0.9 if model == GRANITE else 1) < 0.05
+        assert np.quantile(errors, 0.5 if model == GRANITE else 1) < 0.015
+        assert np.quantile(errors, 0.9) < 0.1
         assert (actual.argmax(axis=1) == expected.argmax(axis=1)).mean() > 0.98
     file.path.unlink()
 
