@@ -10,6 +10,7 @@ from pathlib import Path
 from smol.engine.executor import Executor
 from smol.errors import SmolError
 from smol.formats.model_file import ModelFile
+from smol.formats.split_files import sibling_parts
 from smol.model import start_executor
 from smol.model_cache import packed_model
 from smol.models.registry import build_program
@@ -74,6 +75,8 @@ def bench(
 
     model = _prepare(os.fspath(source), content, reporter)
     scored = split_chunks(model.tokens, model.tokenizer, chunk_tokens, chunks) if quality else []
+    if quality and chunks and len(scored) < chunks:
+        reporter.note(f"The text holds only {len(scored):,} chunks of {chunk_tokens:,} tokens.")
     other = None if against is None else _prepare(os.fspath(against), content, reporter)
     if other:
         _check_comparable(model, other)
@@ -145,11 +148,14 @@ def bench(
 def _prepare(source: str, text: str, reporter: Reporter) -> _Subject:
     file, path = packed_model(source, reporter), Path(source)
     # The user's own file where there is one, so that the hash is the one that its publisher shows.
-    with (path if path.is_file() else file.path).open("rb") as stream, reporter.task("Hashing"):
-        sha256 = hashlib.file_digest(stream, "sha256").hexdigest()
+    parts, digest = sibling_parts(path) if path.is_file() else [file.path], hashlib.sha256()
+    with reporter.task("Hashing"):
+        for part in parts:
+            with part.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)
     name = Path(os.path.normpath(path.absolute())).name if path.exists() else source
     tokenizer = Tokenizer(file.metadata)
-    return _Subject(name, sha256, file, tokenizer, tokenizer.encode(text))
+    return _Subject(name, digest.hexdigest(), file, tokenizer, tokenizer.encode(text))
 
 
 def _check_comparable(model: _Subject, other: _Subject) -> None:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 
 from smol.errors import SmolError
 from smol.files import cache_dir
+from smol.formats.split_files import sibling_parts
+from smol.models.hub import is_hub_id
 from smol.reporter import SILENT, Reporter
 
 if TYPE_CHECKING:
@@ -44,7 +46,7 @@ def remove_from_cache(names: Iterable[str], *, reporter: Reporter = SILENT) -> l
     """Remove entries by name, or models by the source that they came from. One unknown name removes nothing."""
     entries = {entry.name: entry for entry in list_cache()}
     chosen = {}
-    for name in names:
+    for name in [names] if isinstance(names, str) else names:
         entry = entries.get(name) or entries.get(model_folder(name).name)
         if entry is None:
             raise SmolError(f"The cache has nothing named {name}. `smol cache list` shows the names.")
@@ -57,8 +59,8 @@ def remove_from_cache(names: Iterable[str], *, reporter: Reporter = SILENT) -> l
 
 def model_folder(source: str) -> Path:
     """The entry for a hub id or a path, named so that a person can tell which it is."""
-    path = Path(source)
-    identity, label = (str(path.resolve()), path.absolute().name) if path.exists() else (source, path.name)
+    path = sibling_parts(Path(source))[0]
+    identity, label = (source, path.name) if is_hub_id(source) else (str(path.resolve()), path.absolute().name)
     label = re.sub(r"[^A-Za-z0-9_.]+", "-", label.removesuffix(".gguf"))[:60].strip("-.") or "model"
     return cache_dir() / "models" / f"{label}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]}"
 
@@ -98,7 +100,12 @@ def _lock(folder: Path) -> "FileLock":
 
     # Outside the entry, which may be deleted while others wait for it.
     locks = cache_dir() / "locks"
-    locks.mkdir(parents=True, exist_ok=True)
+    try:
+        locks.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SmolError(
+            f"Could not write {locks}: {error.strerror}. Set SMOL_HOME to a folder that you can write to."
+        ) from error
     return FileLock(locks / f"{folder.name}.lock")
 
 

@@ -57,6 +57,7 @@ class Model:
 
     def complete(self, text: str, sampling: Sampling, max_tokens: int | None = None) -> Reply:
         """Continue `text` with no chat template. The caller writes the whole prompt, special tokens included."""
+        self._generator.check_length(text)
         prompt = self._generator.tokenizer.encode(text, parse_special=True)
         return self._generator.generate(prompt, sampling, max_tokens)
 

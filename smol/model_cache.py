@@ -4,10 +4,8 @@ A model's cache entry holds `STAMP.TARGET.gguf`. The stamp changes with the sour
 file is never found. A hit takes no lock and no network.
 """
 
-import glob
 import hashlib
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +14,8 @@ from smol.engine.backends import local_target
 from smol.errors import SmolError
 from smol.formats.model_file import FORMAT_VERSION, ModelFile
 from smol.formats.repack import is_packed_for, repack
+from smol.formats.split_files import sibling_parts
+from smol.models.hub import is_hub_id, local_source
 from smol.models.registry import build_program
 from smol.models.tokenizer import Tokenizer
 from smol.quant.types import DEFAULT_TYPE
@@ -50,12 +50,10 @@ def _find(source: str, folder: Path, target: str) -> ModelFile | None:
 
 def _open_source(source: str) -> ModelFile | None:
     """The source as a GGUF file, or None if it must be converted."""
-    from smol.models.hub import is_hub_id
-
-    path = Path(source)
-    if path.is_dir() or (not path.exists() and is_hub_id(source)):
+    if is_hub_id(source):
         return None
-    return ModelFile(path)
+    path = local_source(source)
+    return None if path.is_dir() else ModelFile(path)
 
 
 def _make(source: str, given: ModelFile | None, stamp: str, folder: Path, target: str, reporter: Reporter) -> ModelFile:
@@ -95,9 +93,7 @@ def _source_files(path: Path) -> list[Path]:
     """A folder's files, the parts of a split model, or the one file."""
     if path.is_dir():
         return sorted(file for file in path.iterdir() if file.is_file())
-    if part := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", path.name):
-        return sorted(path.parent.glob(f"{glob.escape(part[1])}-?????{part[2]}"))
-    return [path]
+    return sibling_parts(path)
 
 
 def _downloaded_revision(hub_id: str) -> str | None:

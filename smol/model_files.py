@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from smol.errors import SmolError
 from smol.files import check_output
 from smol.formats import repack as packing
 from smol.formats.model_file import ModelFile
+from smol.models.hub import is_hub_id
 from smol.models.registry import build_program
 from smol.quant.types import DEFAULT_TYPE
 from smol.reporter import SILENT, Reporter
@@ -35,6 +37,7 @@ class ModelInfo:
     n_tensors: int
     n_weights: int
     bytes_by_type: dict[str, int]  # Largest first.
+    verified: bool
 
 
 def convert(
@@ -49,8 +52,8 @@ def convert(
 ) -> "Conversion":
     """Write a hub model, a checkpoint folder or a GGUF file as a quantized GGUF file. A dry run needs no output."""
     path = None if output is None else Path(output)
-    if path is not None and not dry_run:
-        _prepare_output(path, force)
+    if output is not None and not dry_run:
+        _prepare_output(output, force)
 
     from smol.quant.convert import convert  # Loads Numba, which the others here do without.
 
@@ -67,19 +70,19 @@ def repack(
     force: bool = False,
     reporter: Reporter = SILENT,
 ) -> ModelInfo:
-    """Lay a GGUF file's weights out for the kernels of `target`, by default this machine's. Nothing is lost."""
+    """Lay a GGUF file's weights out for the kernels of `target`, by default this machine's."""
     from smol.engine.backends import local_target
 
-    file = ModelFile(Path(model))
+    file = _open_file(model)
     build_program(file, context=1)  # Refuses a model that no executor could run.
-    _prepare_output(Path(output), force)
-    packing.repack(file, Path(output), target or local_target(), force=force, reporter=reporter)
+    _prepare_output(output, force)
+    packing.repack(file, Path(output), (target or local_target()).lower(), force=force, reporter=reporter)
     return inspect(output)
 
 
 def inspect(model: str | os.PathLike[str], *, verify: bool = False, reporter: Reporter = SILENT) -> ModelInfo:
     """Describe a GGUF file of any architecture from its header. `verify` also reads and checks every weight."""
-    file = ModelFile(Path(model))
+    file = _open_file(model)
     if verify:
         packing.verify(file, reporter)
     bytes_by_type: Counter[str] = Counter()
@@ -99,11 +102,21 @@ def inspect(model: str | os.PathLike[str], *, verify: bool = False, reporter: Re
         n_tensors=len(file.tensors),
         n_weights=sum(tensor.n_weights for tensor in file.tensors.values()),
         bytes_by_type=dict(bytes_by_type.most_common()),
+        verified=verify,
     )
 
 
-def _prepare_output(path: Path, force: bool) -> None:
+def _open_file(model: str | os.PathLike[str]) -> ModelFile:
+    if is_hub_id(os.fspath(model)) or Path(model).is_dir():
+        raise SmolError(f"{model} is not a GGUF file. If it is a checkpoint or a hub id, `smol convert` makes one.")
+    return ModelFile(Path(model))
+
+
+def _prepare_output(output: str | os.PathLike[str], force: bool) -> None:
     """Refuse an output that exists, and delete what killed runs left of it, as `.NAME.PID.partial`."""
+    path = Path(output)
+    if os.fspath(output).endswith(os.sep):
+        raise SmolError(f"{output} is a folder's name. Give the output a file name, such as {path / 'model.gguf'}.")
     check_output(path, force=force)
     for partial in path.parent.glob(f".{glob.escape(path.name[:100])}.*.partial"):
         with suppress(OSError, ValueError, OverflowError):

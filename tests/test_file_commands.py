@@ -31,7 +31,7 @@ def test_convert_says_what_llama_cpp_can_open(tiny_gguf):
     assert "llama.cpp refuses it" in smol(*arguments).stdout
     portable = smol(*arguments, "--portable").stdout
     assert "llama.cpp opens it" in portable
-    assert "blk.1.ffn_down.weight" in portable
+    assert "ffn_down.weight (Q5_0) in 2 layers" in portable
 
 
 def test_unknown_types_and_targets_are_refused_with_the_choices(tiny_gguf, tmp_path):

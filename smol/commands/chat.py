@@ -27,7 +27,7 @@ def converse(model: "smol.Model", system_prompt: str | None, sampling: "smol.Sam
     tell("Send a message, or /help.")
     for message in _messages():
         command = message.strip()
-        if command in ("/exit", "/bye"):
+        if command in ("/exit", "/bye", "/quit"):
             return
         if command == "/clear":
             chat.clear()
@@ -47,10 +47,20 @@ def converse(model: "smol.Model", system_prompt: str | None, sampling: "smol.Sam
             tell_statistics(model, reply)
 
 
+class _PromptAbandoned(BaseException):
+    """Not an Exception, so that no handler on its way takes it for a failure."""
+
+
 def _until_ctrl_c(reply: "smol.Reply") -> Iterator[str]:
-    """Stops between two tokens, where the executor is idle and its KV cache is whole."""
+    """Stops between two tokens. Before the first, which may be far off, it abandons the executor's step."""
     presses: list[None] = []
-    with SIGNALS.divert_ctrl_c(lambda: presses.append(None)):
+
+    def on_ctrl_c() -> None:
+        if not reply.tokens:
+            raise _PromptAbandoned
+        presses.append(None)
+
+    with suppress(_PromptAbandoned), SIGNALS.divert_ctrl_c(on_ctrl_c):
         for piece in reply:
             yield piece
             if presses:
@@ -63,9 +73,9 @@ def _messages() -> Iterator[str]:
             message = _read_line(">>> ")
             if message.startswith(_FENCE):
                 message = message.removeprefix(_FENCE)
-                while not message.endswith(_FENCE):
+                while not message.rstrip().endswith(_FENCE):
                     message += "\n" + _read_line("... ")
-                message = message.removesuffix(_FENCE).strip("\n")
+                message = message.rstrip().removesuffix(_FENCE).strip("\n")
             yield message
     except EOFError:
         tell("")

@@ -1,3 +1,5 @@
+import re
+from collections import Counter
 from dataclasses import asdict
 from typing import Annotated
 
@@ -43,5 +45,10 @@ def convert(
         else "no: stock llama.cpp refuses it, as some rows fit no stock block. --portable widens those instead.",
     }
     if result.widened:
-        fields["Widened"] = ", ".join(result.widened)
+        fields["Widened"] = _group_by_layer(result.widened)
     write_fields(fields)
+
+
+def _group_by_layer(names: tuple[str, ...]) -> str:
+    counts = Counter(re.sub(r"^blk\.\d+\.", "", name) for name in names)
+    return ", ".join(name + (f" in {count} layers" if count > 1 else "") for name, count in counts.items())

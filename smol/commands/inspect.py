@@ -20,7 +20,7 @@ def inspect(
     """Describe a GGUF file."""
     info = smol.inspect(model, verify=verify, reporter=ConsoleReporter())
     if as_json:
-        write_json({**asdict(info), "verified": verify})
+        write_json(asdict(info))
         return
     fields = {"File": model, **describe(info)}
     if verify:

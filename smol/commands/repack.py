@@ -26,9 +26,9 @@ def repack(
 ) -> None:
     """Lay a model's weights out for an instruction set.
 
-    Nothing is lost. run and bench do this by themselves, into the cache.
+    Nothing is lost, unless a note says so. run and bench do this by themselves, into the cache.
     """
-    info = smol.repack(model, output, target and target.lower(), force=force, reporter=ConsoleReporter())
+    info = smol.repack(model, output, target, force=force, reporter=ConsoleReporter())
     if as_json:
         write_json(asdict(info))
     else:

@@ -42,11 +42,13 @@ class Chat:
         self._turns = []
 
     def _answer(self, earlier: list[_Turn], text: str, sampling: Sampling, max_tokens: int | None) -> Reply:
+        self._generator.check_length(text)
         messages = [*self._messages(earlier), {"role": "user", "content": text}]
         if self._template:
             prompt = self._template.encode(messages)
         else:
-            prompt = self._generator.tokenizer.encode("".join(message["content"] for message in messages))
+            parts = (message["content"] + "\n\n" * (message["role"] == "system") for message in messages)
+            prompt = self._generator.tokenizer.encode("".join(parts))
         if earlier and len(prompt) > (context := self._generator.executor.program.context):
             raise SmolError(
                 f"With this message the conversation has {len(prompt):,} tokens, but the context holds {context:,}. "

@@ -13,6 +13,7 @@ __all__ = ["Generator", "Reply"]
 
 TRIP_SECONDS = 0.03  # Long enough to hide a round trip, short enough that streaming looks live.
 MAX_TRIP_TOKENS = 64
+MIN_CHECKED_CHARS = 100_000  # A shorter text is quick to encode, and its refusal then gives the exact count.
 
 
 class Generator:
@@ -33,6 +34,15 @@ class Generator:
         room = self.executor.program.context + 1 - len(prompt)
         trips = self._trips(prompt.copy(), sampling, room if max_tokens is None else min(room, max_tokens))
         return Reply(prompt, trips, self.tokenizer, max_tokens)
+
+    def check_length(self, text: str) -> None:
+        """Refuse a text that cannot fit, before the long work of encoding it."""
+        context = self.executor.program.context
+        if len(text) > MIN_CHECKED_CHARS and len(text) > context * max(map(len, self.tokenizer.tokens)):
+            raise SmolError(
+                f"The prompt has {len(text):,} characters, far more than the context of {context:,} tokens holds. "
+                "Shorten it, or raise the context with -c."
+            )
 
     def forget(self) -> None:
         """Assume nothing about what the KV cache holds."""

@@ -42,7 +42,7 @@ def check_slot(slot: int, n_filled: int) -> None:
 def not_finite_error(path: Path) -> SmolError:
     return SmolError(
         f"{path} gave a logit that is not finite, so its weights are damaged or its numbers overflow. "
-        "Check it with `smol inspect --verify`, or convert it again."
+        "Check it with `smol inspect --verify`. Convert it again, or if it is in the cache, use `smol cache rm`."
     )
 
 

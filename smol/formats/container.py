@@ -113,6 +113,8 @@ def _check_magic(path: Path, start: bytes) -> None:
         raise SmolError(f"{path} is {kind}. Download the model itself.")
     if not start.startswith(b"GGUF"):
         raise SmolError(f"{path} is not a GGUF file. Give a .gguf file, a checkpoint's folder or a hub id.")
+    if start[4:8] in (b"\0\0\0\2", b"\0\0\0\3"):
+        raise SmolError(f"{path} is big-endian. Use the usual, little-endian file of the model.")
 
 
 def _encode_string(text: str) -> bytes:
@@ -166,8 +168,7 @@ class _Parser:
     def header(self) -> tuple[Metadata, list[Entry]]:
         version = self.number(_U32)
         if version not in (2, 3):
-            big_endian = version & 0xFFFF == 0
-            raise _MalformedError("it is big-endian" if big_endian else f"its version is {version}, not 2 or 3")
+            raise _MalformedError(f"its version is {version}, not 2 or 3")
         n_tensors, n_keys = self.count("tensors", MAX_TENSORS), self.count("keys", MAX_KEYS)
         metadata = Metadata()
         for _ in range(n_keys):

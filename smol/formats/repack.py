@@ -123,7 +123,8 @@ def _note_transcoding(model: ModelFile, reporter: Reporter) -> None:
     changes = sorted(f"{fmt.name} as {fmt.substitute.name}" for fmt in formats if isinstance(fmt, ForeignFormat))
     if changes:
         reporter.note(
-            f"smol has no kernel for some of the model's types, so it stores {', '.join(changes)}, which is larger."
+            f"smol has no kernel for some of the model's types, so it stores {', '.join(changes)}. "
+            "That is larger, and but for Q2_0, rounds the weights slightly."
         )
 
 

@@ -1,5 +1,6 @@
 """A model that llama.cpp's tools have split into `NAME-00001-of-00003.gguf` and so on."""
 
+import glob
 import re
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +11,12 @@ from smol.formats.metadata import Metadata
 
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
 _AGAIN = "Download all parts of the model again, into one folder."
+
+
+def sibling_parts(path: Path) -> list[Path]:
+    """By their names alone: the parts of a split model, or else the one file."""
+    name = _NUMBERED.fullmatch(path.name)
+    return (name and sorted(path.parent.glob(f"{glob.escape(name[1])}-?????-of-{name[2]}.gguf"))) or [path]
 
 
 def read_parts(path: Path) -> tuple[list[Path], Metadata, list[Entry]]:

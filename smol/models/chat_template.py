@@ -29,9 +29,16 @@ class ChatTemplate:
     @classmethod
     def from_metadata(cls, metadata: Metadata, tokenizer: Tokenizer, reporter: Reporter = SILENT) -> Self | None:
         """The model's default template; or None, with a note."""
-        if source := metadata.text("tokenizer.chat_template", ""):
+        source = metadata.text("tokenizer.chat_template", "")
+        if "messages" in source:
             return cls(source, tokenizer)
-        reporter.note("This model has no chat template, so it completes the text as it is.")
+        if source:  # Such as the bare name of a template that is built into another program.
+            fault = "a chat template that never shows the messages"
+        elif "tokenizer.chat_templates" in metadata:
+            fault = f"no default among its chat templates ({', '.join(metadata.texts('tokenizer.chat_templates'))})"
+        else:
+            fault = "no chat template"
+        reporter.note(f"This model has {fault}, so it completes the text as it is.")
         return None
 
     def encode(self, messages: Sequence[Message]) -> list[int]:

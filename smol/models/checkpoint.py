@@ -65,7 +65,7 @@ class Checkpoint(ModelFile):
             self._tie_head(reporter)
         elif HEAD not in self.tensors:
             raise SmolError(
-                f"{folder} has no lm_head.weight, though its config.json says that the head is not tied. "
+                f"{folder} has no lm_head.weight, and its config.json does not say that the head is tied. "
                 "Download the model again, or set tie_word_embeddings to true if it is."
             )
         self.tensors = dict(sorted(self.tensors.items(), key=lambda item: _order_of_use(item[0])))

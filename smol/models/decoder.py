@@ -54,6 +54,9 @@ def read_decoder_config(metadata: Metadata) -> DecoderConfig:
     if rope_scaling not in ("none", "linear"):
         raise SmolError(f"The model uses {rope_scaling} RoPE scaling, which smol lacks. Use a model without it.")
     rope_factor = metadata.number(prefix + "rope.scaling.factor", metadata.number(prefix + "rope.scale_linear", 0))
+    rope_base = metadata.number(prefix + "rope.freq_base", 10000)
+    if not rope_base > 0:
+        raise SmolError(f"The model's {prefix}rope.freq_base is {rope_base}. Download or convert the model again.")
     return DecoderConfig(
         n_layers=count("block_count"),
         dim=dim,
@@ -64,7 +67,7 @@ def read_decoder_config(metadata: Metadata) -> DecoderConfig:
         trained_context=count("context_length"),
         norm_eps=metadata.number(prefix + "attention.layer_norm_rms_epsilon"),
         rope_dim=rope_dim,
-        rope_base=metadata.number(prefix + "rope.freq_base", 10000),
+        rope_base=rope_base,
         rope_factor=rope_factor if rope_factor and rope_scaling == "linear" else 1.0,
         attention_scale=head_dim**-0.5,
         n_experts=n_experts,

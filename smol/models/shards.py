@@ -83,7 +83,7 @@ def find_arrays(folder: Path) -> dict[str, StoredArray]:
 
 
 def _only_file(folder: Path) -> Path:
-    if (folder / SINGLE_FILE).exists():
+    if (folder / SINGLE_FILE).exists() or (folder / SINGLE_FILE).is_symlink():
         return folder / SINGLE_FILE
     if others := sorted(folder.glob("*.safetensors")):
         raise SmolError(f"{folder} has {others[0].name}, but neither {SINGLE_FILE} nor {INDEX_FILE}. {_AGAIN}")

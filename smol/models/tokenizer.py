@@ -45,6 +45,10 @@ class Tokenizer:
         self._types: list[int] = types.tolist()
         self._space_prefix = SpacePrefix.NEVER if self._pre_tokenizer else _space_prefix(metadata)
 
+        if STOP_IDS_KEY in metadata:  # What ends a turn is special, even where its tokenizer does not say so.
+            is_stop = np.isin(np.arange(len(types)), metadata.numbers(STOP_IDS_KEY))
+            types = np.where(is_stop & (types == TokenType.USER_DEFINED), TokenType.CONTROL, types)
+
         def added(*kinds: TokenType) -> _AddedTokens:
             ids = np.flatnonzero(np.isin(types, kinds)).tolist()
             return _AddedTokens({self.tokens[id_]: id_ for id_ in ids if self.tokens[id_]}, metadata)

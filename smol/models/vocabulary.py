@@ -1,6 +1,7 @@
 """A checkpoint's tokenizer files, as the `tokenizer.*` keys of a GGUF file."""
 
 import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -58,11 +59,12 @@ def vocabulary_metadata(folder: Path, n_rows: int) -> Metadata:
 
 def _convert(folder: Path, n_rows: int) -> Metadata:
     spec = read_json(folder / "tokenizer.json")
-    config, generation, model_config, names = (
-        read_json(path) if (path := folder / f"{name}.json").exists() else {}
-        for name in ("tokenizer_config", "generation_config", "config", "special_tokens_map")
+    config, generation, model_config, names, template = (
+        read_json(path) if os.path.lexists(path := folder / f"{name}.json") else {}
+        for name in ("tokenizer_config", "generation_config", "config", "special_tokens_map", "chat_template")
     )
     config = names | config
+    config["chat_template"] = config.get("chat_template") or template.get("chat_template")
     model = spec["model"]
     if model.get("type", "BPE") != "BPE":
         raise _UnsupportedError(f"is a {model['type']} model, not BPE")
@@ -248,7 +250,7 @@ def _opening_ids(spec: Json) -> list[int] | None:
 def _templates(folder: Path, config: Json) -> Metadata:
     # As in transformers, template files replace whatever the config holds.
     files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
-    if (folder / "chat_template.jinja").exists():
+    if os.path.lexists(folder / "chat_template.jinja"):
         files["default"] = folder / "chat_template.jinja"
     given = {name: read_text(path) for name, path in files.items()} or config.get("chat_template") or {}
     if isinstance(given, str):

@@ -16,9 +16,10 @@ from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.model_writer import model_size_bytes, write_model
 from smol.formats.registry import BF16, F32, FORMATS
+from smol.formats.repack import verify
 from smol.formats.spec import BlockFormat, Bytes
 from smol.models.checkpoint import Checkpoint
-from smol.models.hub import is_hub_id
+from smol.models.hub import is_hub_id, local_source
 from smol.models.registry import build_program
 from smol.quant.encode import encode, load_block_encoder
 from smol.quant.recipe import choose_formats
@@ -94,16 +95,14 @@ def _open_source(source: str | Path, reporter: Reporter) -> ModelFile:
         from smol.models.download import download_checkpoint  # huggingface_hub is slow to import.
 
         return Checkpoint(download_checkpoint(source, reporter), source.split("/")[1], reporter)
-    path = Path(source)
-    if not os.path.lexists(path):
-        raise SmolError(f"{source} does not exist. Give a GGUF file, a checkpoint's folder or a hub id (owner/name).")
+    path = local_source(source)
     if path.is_dir():
         return Checkpoint(path, path.resolve().name, reporter)
-    if path.suffix in (".safetensors", ".json"):
-        raise SmolError(f"{source} is only one file of a checkpoint. Give its folder, {path.parent}.")
     model = ModelFile(path)
     build_program(model, context=1)  # Refuses an unknown architecture or tensor.
     model.check_readable()
+    if model.target:
+        verify(model, reporter)  # The output has no checksums to show the damage.
     return model
 
 

@@ -57,7 +57,7 @@ def _warn_unless_trained_for(model: ModelFile, names: list[str], asked: WeightFo
     if not all(_is_exact(model, name, asked) for name in names):
         kind = "1-bit" if asked is Q1_0 else "ternary"
         reporter.note(
-            f"Warning: this model was not trained with {kind} weights, so as {asked.name} it will write nonsense. "
+            f"This model was not trained with {kind} weights, so as {asked.name} it will write nonsense. "
             "The file is good for measuring speed only. Use q4_k for a small model that works."
         )
 

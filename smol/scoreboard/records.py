@@ -16,6 +16,9 @@ from smol.reporter import SILENT, Reporter
 
 RECORD_VERSION = 1
 
+_START_BYTES = 1 << 16
+_FIRST_KEY = b'{"record_version"'
+
 
 class Device(TypedDict):
     cpu: str
@@ -72,11 +75,10 @@ def board_path(board: str | os.PathLike[str] | None) -> Path:
 
 
 def check_board(path: Path) -> None:
-    """Refuse, before long work, a board that cannot be written, or a model given in its place."""
+    """Refuse, before long work, a board that cannot be written, or another file given in its place."""
     with _open_to_append(path) as file:
         file.seek(0)
-        if file.read(4) == b"GGUF":
-            raise SmolError(f"{path} is a model, not a scoreboard. Give the board a file of its own.")
+        _check_start(path, file.read(_START_BYTES))
 
 
 def append_record(path: Path, record: Record) -> None:
@@ -97,7 +99,10 @@ def read_scoreboard(board: str | os.PathLike[str] | None = None, *, reporter: Re
     if board is None and not path.exists():
         return []
     try:
-        lines = path.read_bytes().split(b"\n")
+        with path.open("rb") as file:
+            start = file.read(_START_BYTES)
+            _check_start(path, start)
+            lines = (start + file.read()).split(b"\n")
     except OSError as error:
         raise SmolError(f"Could not read {path}: {error.strerror}. Check the path, or run `smol bench`.") from error
     records = []
@@ -107,6 +112,13 @@ def read_scoreboard(board: str | os.PathLike[str] | None = None, *, reporter: Re
         except ValueError as fault:
             reporter.note(f"Line {number} of {path} {fault}. It is skipped, and kept in the file.")
     return records
+
+
+def _check_start(path: Path, start: bytes) -> None:
+    """A board holds a record near its start, or no more than the first bytes of one."""
+    if _FIRST_KEY[1:] not in start and not _FIRST_KEY.startswith(start.strip()):
+        kind = "a model" if start.startswith(b"GGUF") else "another kind of file"
+        raise SmolError(f"{path} is {kind}, not a scoreboard in UTF-8. Give the board a file of its own.")
 
 
 @contextmanager

@@ -32,6 +32,8 @@ def measure_speed(
     tokens = list(islice(cycle(text_tokens), depth + max(n_prefill, n_decode)))
     prefill = [Step(tokens[depth : depth + n_prefill], depth)] if n_prefill else []
     decode = [Step([tokens[slot]], slot) for slot in range(depth, depth + n_decode)]
+    if not (prefill or decode):
+        return Rate(), Rate()
     if depth:
         with reporter.task(f"Filling {depth:,} tokens of context"):
             executor.step(Step(tokens[:depth], 0))
