@@ -12,7 +12,7 @@ MIN_PROBE_BYTES = 1 << 20
 
 
 def memory_bytes_per_s(size_bytes: int, threads: int) -> float:
-    """The fastest that this many bytes can be read over and over, with 1 to 16 prefetched streams a thread."""
+    """The rate of reading this many bytes over and over, at the best of 1 to 8 prefetched streams a thread."""
     with closing(Link([native_executor(), str(threads)])) as link:
         reply = link.call(Request.BANDWIDTH, struct.pack("<Q", max(size_bytes, MIN_PROBE_BYTES)))
     return float(struct.unpack("<d", reply)[0])

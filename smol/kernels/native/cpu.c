@@ -6,6 +6,11 @@
 
 static bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
 
+static bool is_amd(void) {
+    unsigned a, b, c, d;
+    return __get_cpuid(0, &a, &b, &c, &d) && b == signature_AMD_ebx;
+}
+
 /* 0 for neither, 1 for AVX2, 2 for AVX-512 with VNNI. The system must save the registers too. */
 static int x86_level(void) {
     unsigned a, b, c, d, saved;
@@ -17,10 +22,14 @@ static int x86_level(void) {
 }
 #endif
 
+/* Intel's servers read a fifth faster from several streams than from one, and AMD's Zen a quarter slower. */
+ReadPattern read_pattern = {4, 2048};
+
 const Kernels *choose_kernels(const char *isa) {
     const Kernels *usable[3];
     int n = 0;
 #ifdef __x86_64__
+    if (is_amd()) read_pattern = (ReadPattern){1, 6144};
     int level = x86_level();
     if (level >= 2) usable[n++] = &avx512_kernels;
     if (level >= 1) usable[n++] = &avx2_kernels;

@@ -8,6 +8,26 @@
 
 enum { LOGIT_BYTES = 13 << 18, ROW_GRAIN = 8192 /* Floats. */, MAX_CHOSEN = 1024 };
 
+static const uint8_t **starts_after(const Model *model, const Op *op) {
+    return model->starts + (op - model->program.ops) * pool_threads();
+}
+
+static void find_all_starts(Model *model) {
+    const Program *program = &model->program;
+    const size_t row_bytes = pool_threads() * sizeof *model->starts;
+    model->starts = allocate(program->n_ops * row_bytes);
+    for (const Op *op = program->ops + program->n_ops - 1; op > program->ops; op--) {
+        Matrix matrices[MAX_WEIGHTS];
+        int n = op->kind == MAT_MUL ? op->n_weights
+                                    : op->kind == MAT_MUL_ADD || op->kind == GATED_MAT_MUL || op->kind == LOGITS;
+        for (int i = 0; i < n; i++) matrices[i] = weight_matrix(program, &op->weights[i], 0);
+        if (n || op->kind == EXPERTS) /* Which experts will be read is not known. */
+            find_starts(starts_after(model, op - 1), matrices, n);
+        else
+            memcpy(starts_after(model, op - 1), starts_after(model, op), row_bytes);
+    }
+}
+
 Model *load_model(const Kernels *kernels, Request *request) {
     Model *model = allocate(sizeof *model);
     const char *path = take_text(request);
@@ -28,6 +48,7 @@ Model *load_model(const Kernels *kernels, Request *request) {
     model->logits = (Buffer){allocate((uint64_t)model->logit_rows * row_bytes), program->n_vocab};
     model->best = allocate(program->n_vocab * sizeof(int32_t));
     read_units(program, path);
+    find_all_starts(model);
     return model;
 }
 
@@ -105,6 +126,7 @@ void run_pass(const Model *model, const int32_t *tokens, int start, int n_tokens
         Op op = *next;
         for (int i = 0; i < op.n_buffers; i++) op.buffers[i].data = buffer_row(op.buffers[i], first);
         const int n = n_tokens - first;
+        pool_foresee(starts_after(model, next));
         switch (op.kind) {
         case MAT_MUL: run_products(model, &op, n, STORE, 1); break;
         case MAT_MUL_ADD: run_products(model, &op, n, ADD, op.floats[0]); break;
@@ -127,5 +149,6 @@ void run_head(const Model *model, int first, int n) {
     const Op *op = &model->program.ops[model->program.n_ops - 1];
     Product product = {.matrix = weight_matrix(&model->program, op->weights, 0), .out = model->logits, .n = n};
     Buffer x = {buffer_row(op->buffers[0], first), op->buffers[0].width};
+    pool_foresee(starts_after(model, model->program.ops)); /* The next token's. */
     multiply(&model->multiplier, &product, 1, x, n, STORE, op->floats[0]);
 }

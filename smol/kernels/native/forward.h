@@ -14,6 +14,7 @@ typedef struct {
     int n_tokens;   /* Ids that the embedding has rows for. */
     Buffer logits;
     int logit_rows; /* The head runs on this many tokens at a time, to keep `logits` small. */
+    const uint8_t **starts; /* For each operation and thread, the first weights that it reads after that one. */
     int32_t *best;  /* Room for a ranking of the whole vocabulary. */
 } Model;
 

@@ -17,8 +17,8 @@ typedef struct {
     int8_t q[CHUNK];
     int16_t minus_sum16[16]; /* Each four in the order 0, 2, 1, 3, which suits the scale words. */
     int16_t minus_sum32[8];
-    int32_t minus_sum[8]; /* For each block. */
-    float scale[8];       /* For each block. */
+    int32_t minus_sum_x128[8]; /* For each block. Times 128, it starts a sum of codes whose zero point is 128. */
+    float scale[8];            /* For each block. */
 } __attribute__((aligned(CACHE_LINE))) Chunk;
 
 /* A matrix of depth * width elements. Element (k, j) is at k * step + j / 16 * tile + j % 16, in elements. */
@@ -71,6 +71,12 @@ typedef struct {
     /* Reads memory as fast as it can, and returns something that depends on all of it. */
     uint32_t (*read_all)(const uint8_t *data, size_t size, int n_streams);
 } Kernels;
+
+/* How one token's weights are best read from memory. It changes no result. */
+typedef struct {
+    int n_streams, ahead_bytes;
+} ReadPattern;
+extern ReadPattern read_pattern;
 
 extern const Kernels avx512_kernels, avx2_kernels, scalar_kernels;
 

@@ -5,7 +5,7 @@
 
 enum {
     MIN_GEMM_TOKENS = 3,          /* With fewer, unpacking a panel costs more than it saves. */
-    GEMV_GRAIN_BYTES = 48 << 10,  /* Shorter runs of weights end before the prefetching pays. */
+    GEMV_GRAIN_BYTES = 32 << 10,  /* Shorter runs of weights end before the prefetching pays. */
     QUANTIZE_GRAIN = 8192,        /* Floats. */
 };
 
@@ -94,14 +94,17 @@ static void run_rows(const Job *job, const Product *p, int first, int stop, int 
     }
 }
 
-static int n_panels(const Product *p) { return CEIL_DIV(p->matrix.rows, PANEL_ROWS); }
+static int n_panels(const Matrix *m) { return CEIL_DIV(m->rows, PANEL_ROWS); }
 
 /* An item is one panel of one product. */
 static void run_panels(const void *pointer, int first, int stop, int thread) {
     const Job *job = pointer;
-    for (const Product *p = job->products; stop > 0; first -= n_panels(p), stop -= n_panels(p), p++)
-        if (first < n_panels(p))
-            run_rows(job, p, MAX(first, 0) * PANEL_ROWS, MIN(stop * PANEL_ROWS, p->matrix.rows), thread);
+    for (const Product *p = job->products; stop > 0; p++) {
+        const int n = n_panels(&p->matrix);
+        if (first < n) run_rows(job, p, MAX(first, 0) * PANEL_ROWS, MIN(stop * PANEL_ROWS, p->matrix.rows), thread);
+        first -= n;
+        stop -= n;
+    }
 }
 
 static void run_job(Job job, int n_products) {
@@ -109,7 +112,7 @@ static void run_job(Job job, int n_products) {
     job.block = sample->block;
     if (job.block) pool_run(quantize_rows, &job, job.n_rows, CEIL_DIV(QUANTIZE_GRAIN, job.x.width));
     int n_items = 0;
-    for (int i = 0; i < n_products; i++) n_items += n_panels(&job.products[i]);
+    for (int i = 0; i < n_products; i++) n_items += n_panels(&job.products[i].matrix);
     const size_t panel_bytes = PANEL_ROWS / TILE_ROWS * sample->tile_bytes;
     pool_run(run_panels, &job, n_items, (int)CEIL_DIV(GEMV_GRAIN_BYTES, panel_bytes * job.products->n));
 }
@@ -123,4 +126,14 @@ void multiply(const Multiplier *multiplier, const Product *products, int n_produ
         job.use_gates = false;
     }
     run_job(job, n_products);
+}
+
+void find_starts(const uint8_t **starts, const Matrix *matrices, int n) {
+    int n_items = 0;
+    for (int i = 0; i < n; i++) n_items += n_panels(&matrices[i]);
+    for (int thread = 0; thread < pool_threads(); thread++) {
+        int item = pool_share_start(n_items, thread), i = 0;
+        while (i < n && item >= n_panels(&matrices[i])) item -= n_panels(&matrices[i++]);
+        starts[thread] = i < n ? matrices[i].data + item * (PANEL_ROWS / TILE_ROWS) * matrices[i].tile_bytes : NULL;
+    }
 }

@@ -25,3 +25,6 @@ Multiplier new_multiplier(const Kernels *kernels, const Program *program);
 /* Runs products that share the first n_rows of x, and whose matrices have blocks of one length. So do their gates. */
 void multiply(const Multiplier *multiplier, const Product *products, int n_products, Buffer x, int n_rows,
               Ending ending, float scale);
+
+/* Where each thread starts to read, when matrices that share their input are multiplied. */
+void find_starts(const uint8_t **starts, const Matrix *matrices, int n);

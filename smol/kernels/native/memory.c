@@ -8,7 +8,7 @@
 #include "pool.h"
 #include "wire.h"
 
-enum { HUGE_PAGE = 2 << 20, SMALL = 64 << 10, PROBE_PIECE = 1 << 20, PROBE_ROUNDS = 3, MAX_PROBE_STREAMS = 16 };
+enum { HUGE_PAGE = 2 << 20, SMALL = 64 << 10, PROBE_PIECE = 1 << 20, PROBE_ROUNDS = 5, MAX_PROBE_STREAMS = 8 };
 
 static _Noreturn void fail_to_allocate(uint64_t size) {
     fail("The system refused %.0f MB of memory. Use a smaller model or context (-c), or close other programs.",
@@ -74,13 +74,12 @@ double measure_bandwidth(const Kernels *kernels, uint64_t size) {
     uint8_t *pages = map_pages(size + HUGE_PAGE);
     Probe probe = {kernels, memset(use_huge_pages(pages, size), 1, size), 0};
     double best = 0;
-    for (int round = 0; round < PROBE_ROUNDS; round++)
-        for (probe.n_streams = 1; probe.n_streams <= MAX_PROBE_STREAMS; probe.n_streams *= 2) {
-            double start = seconds_now();
-            pool_run(read_pieces, &probe, (int)(size / PROBE_PIECE), 1);
-            double rate = (double)size / (seconds_now() - start);
-            best = MAX(best, rate);
-        }
+    for (probe.n_streams = 1; probe.n_streams <= MAX_PROBE_STREAMS; probe.n_streams *= 2) {
+        const double start = seconds_now();
+        for (int round = 0; round < PROBE_ROUNDS; round++) pool_run(read_pieces, &probe, (int)(size / PROBE_PIECE), 1);
+        const double rate = PROBE_ROUNDS * (double)size / (seconds_now() - start);
+        best = MAX(best, rate);
+    }
     munmap(pages, size + HUGE_PAGE);
     return best;
 }

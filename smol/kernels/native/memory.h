@@ -8,5 +8,5 @@ void *allocate(uint64_t size);
 
 uint64_t peak_ram_bytes(void);
 
-/* The best rate, in bytes a second, at which all threads together read `size` bytes. */
+/* The bytes a second that all threads sustain over `size` bytes, with the best number of streams. */
 double measure_bandwidth(const Kernels *kernels, uint64_t size);

@@ -14,4 +14,10 @@ int pool_threads(void);
 /* Returns when all n items are done. They are handed out in shrinking runs of at least `grain`. */
 void pool_run(Task task, const void *job, int n, int grain);
 
+/* The first of n items that a thread does, if none is held up. */
+int pool_share_start(int n, int thread);
+
+/* From the next job on, each thread that runs out of work fetches the memory at its entry of `starts`, or null. */
+void pool_foresee(const uint8_t *const *starts);
+
 double seconds_now(void);

@@ -18,10 +18,12 @@ INLINE bool needs_factors(Format f) { return f.group && (f.has_min || keeps_scal
 
 INLINE int panel_zero(Format f) {
     if (keeps_scales(f)) return 0; /* The factors hold it. */
-    return folds_scales(f) ? f.zero * (f.scale_zero - 1) : code_zero(f);
+    if (folds_scales(f)) return f.zero * (f.scale_zero - 1);
+    return NARROW_PARTIALS || !f.zero ? code_zero(f) : 128; /* A Chunk holds the offset for 128 ready. */
 }
 
-INLINE int token_group(Format f) { return REGISTERS < 32 ? 4 : keeps_scales(f) ? 6 : MAX_TOKEN_GROUP; }
+/* Each token needs a second set of registers for a group's partial sums, or for a short block's float sums. */
+INLINE int token_group(Format f) { return REGISTERS < 32 ? 4 : keeps_scales(f) || f.block == 32 ? 6 : MAX_TOKEN_GROUP; }
 
 INLINE Pairs both_halves(Ints v) { return (Pairs)(((Words)v & 0xffff) | (Words)v << 16); }
 
@@ -32,6 +34,8 @@ INLINE void unpack_span(Format f, const uint8_t *span, int lane, Panel *panel, i
         if (folds_scales(f)) {
             Pairs scale = both_halves(group_scale(f, word, 4 * step / f.group));
             codes = (Words)(((Pairs)codes - (uint16_t)(f.zero * 0x101)) * scale + (uint16_t)(panel_zero(f) * 0x101));
+        } else if (!f.group) {
+            codes += 0x01010101u * (panel_zero(f) - code_zero(f));
         }
         panel->codes[s * span_steps(f) + step][strip] = codes;
     }
@@ -78,7 +82,7 @@ INLINE void add_factors(Format f, int n, Sums sums, const Ints (*factors)[STRIPS
 
 /* Block b of the panel, times n tokens. It meets block `index` of chunk `xs[t] + chunk`. */
 INLINE void gemm_block(Format f, int n, const Panel *panel, int b, int n_spans, const Chunk *const *xs, size_t chunk,
-                       int index, float *sums) {
+                       int index, Floats (*sums)[STRIPS]) {
     const bool direct = !NARROW_PARTIALS && !keeps_scales(f);
     const int wanted = keeps_scales(f) ? f.group / 4 : NARROW_PARTIALS ? span_steps(f) : 8;
     const int run = safe_steps(largest_code(f) * f.step, wanted);
@@ -86,7 +90,7 @@ INLINE void gemm_block(Format f, int n, const Panel *panel, int b, int n_spans, 
     const Ints(*factors)[STRIPS] = panel->factors + b * 4 * span_pairs(f);
     const size_t start = chunk * sizeof(Chunk) + index * f.block;
     Sums totals, partials;
-    EACH_SUM totals[t][v] = splat_word(&xs[t][chunk].minus_sum[index]) * panel_zero(f);
+    EACH_SUM totals[t][v] = block_offset(xs[t] + chunk, index, panel_zero(f));
     _Pragma("GCC unroll 1") for (size_t step = 0; step < (size_t)n_spans * span_steps(f); step += run) {
         if (direct) {
             add_steps(f, n, totals, codes + step, xs, start + 4 * step, run);
@@ -102,11 +106,11 @@ INLINE void gemm_block(Format f, int n, const Panel *panel, int b, int n_spans, 
         }
     }
     if (needs_factors(f) && !f.has_min) add_factors(f, n, totals, factors, xs, chunk, n_spans);
-    EACH_SUM add_block(sums + t * PANEL_ROWS + v * LANES, totals[t][v], panel->d[b][v], xs[t][chunk].scale[index]);
+    EACH_SUM add_block(&sums[t][v], totals[t][v], panel->d[b][v], xs[t][chunk].scale[index]);
     if (!f.has_min) return;
-    EACH_SUM totals[t][v] = f.group ? (Ints){0} : splat_word(&xs[t][chunk].minus_sum[index]);
+    EACH_SUM totals[t][v] = f.group ? (Ints){0} : block_offset(xs[t] + chunk, index, 1);
     if (f.group) add_factors(f, n, totals, factors, xs, chunk, n_spans);
-    EACH_SUM add_block(sums + t * PANEL_ROWS + v * LANES, totals[t][v], panel->dmin[b][v], xs[t][chunk].scale[index]);
+    EACH_SUM add_block(&sums[t][v], totals[t][v], panel->dmin[b][v], xs[t][chunk].scale[index]);
 }
 
 INLINE void gemm_tokens(Format f, int n, const Panel *panel, int n_spans, const void *const *tokens, size_t chunk,
@@ -114,10 +118,13 @@ INLINE void gemm_tokens(Format f, int n, const Panel *panel, int n_spans, const 
     const int block_spans = f.block / span_weights(f), chunk_blocks = CHUNK / f.block;
     const Chunk *xs[MAX_TOKEN_GROUP];
     UNROLL for (int t = 0; t < n; t++) xs[t] = tokens[t];
+    Floats held[MAX_TOKEN_GROUP][STRIPS];
+    EACH_SUM held[t][v] = load_floats(sums + t * PANEL_ROWS + v * LANES);
     _Pragma("GCC unroll 1") for (unsigned b = 0; (int)b * block_spans < n_spans; b++) {
         const int length = block_spans == 1 ? 1 : MIN(block_spans, n_spans - (int)b * block_spans);
-        gemm_block(f, n, panel, b, length, xs, chunk + b / chunk_blocks * stride, b % chunk_blocks, sums);
+        gemm_block(f, n, panel, b, length, xs, chunk + b / chunk_blocks * stride, b % chunk_blocks, held);
     }
+    EACH_SUM store_floats(sums + t * PANEL_ROWS + v * LANES, held[t][v]);
 }
 
 INLINE void gemm(Format f, const Matrix *m, int tile, const void *const *xs, int n, size_t stride, float *sums,

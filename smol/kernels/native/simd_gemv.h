@@ -1,12 +1,5 @@
 /* Block formats times one token. Memory sets the pace, so each weight gets as few instructions as will do. */
 
-#ifndef STREAMS
-#define STREAMS 4
-#endif
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-
 /* Masking a short code where it lies in its nibble saves a shift. The sums are shifted back once a block. */
 INLINE int step_lift(Format f, int step) {
     return f.bits <= 2 && f.coding == SLICES ? step / (span_weights(f) * f.bits / 32) * f.bits % 4 : 0;
@@ -39,7 +32,8 @@ INLINE void gemv_span(Format f, const uint8_t *span, int lane, const int8_t *x, 
     }
 }
 
-INLINE void gemv_block(Format f, const uint8_t *block, int n_spans, const Chunk *x, int index, float *sums) {
+INLINE void gemv_block(Format f, const uint8_t *block, int n_spans, const Chunk *x, int index, float *sums,
+                       int ahead) {
     enum { PARTS = TILE_ROWS / LANES };
     _Pragma("GCC unroll 2") for (int lane = 0; lane < TILE_ROWS; lane += LANES) {
         Ints by_lift[4] = {{0}}, offsets = {0};
@@ -47,24 +41,27 @@ INLINE void gemv_block(Format f, const uint8_t *block, int n_spans, const Chunk 
             const uint8_t *span = block + head_bytes(f) + s * span_bytes(f);
             /* Each pass over the block fetches its share, so that the requests are evenly spread. */
             const int share = CEIL_DIV(block_bytes(f), PARTS * f.block / span_weights(f));
-            prefetch_bytes(block + AHEAD + (lane / LANES * f.block / span_weights(f) + s) * share, share);
+            prefetch_bytes(block + ahead + (lane / LANES * f.block / span_weights(f) + s) * share, share);
             gemv_span(f, span, lane, x->q + index * f.block + s * span_weights(f), by_lift);
             UNROLL for (int pair = 0; pair < span_pairs(f); pair++) {
                 Ints factors = factor_pair(f, scale_word(f, span, lane), pair);
                 offsets = dot_pairs(offsets, factors, sum_pair(f, x, s * span_pairs(f) + pair));
             }
         }
-        if (!f.group) offsets = splat_word(&x->minus_sum[index]);
         Ints total = by_lift[0] + (by_lift[1] >> 1) + (by_lift[2] >> 2) + (by_lift[3] >> 3);
-        total = total * f.step + offsets * code_zero(f);
-        add_block(sums + lane, total, load_halves(block + 2 * lane), x->scale[index]);
-        if (f.has_min) add_block(sums + lane, offsets, load_halves(block + 2 * (TILE_ROWS + lane)), x->scale[index]);
+        total = total * f.step + (f.group ? offsets * code_zero(f) : block_offset(x, index, code_zero(f)));
+        if (!f.group) offsets = block_offset(x, index, 1);
+        Floats sum = load_floats(sums + lane);
+        add_block(&sum, total, load_halves(block + 2 * lane), x->scale[index]);
+        if (f.has_min) add_block(&sum, offsets, load_halves(block + 2 * (TILE_ROWS + lane)), x->scale[index]);
+        store_floats(sums + lane, sum);
     }
 }
 
-/* Several runs of tiles are read in turn, since the processor's prefetcher does more for many streams than for one. */
+/* The tiles are cut into one run for each stream, and the runs are read in turn. */
 INLINE void gemv(Format f, const Matrix *m, int tile, int n_tiles, const Chunk *x, size_t stride, float *sums) {
-    const int run = CEIL_DIV(n_tiles, STREAMS), n_spans = CEIL_DIV(m->cols, span_weights(f));
+    const int run = CEIL_DIV(n_tiles, read_pattern.n_streams), ahead = read_pattern.ahead_bytes;
+    const int n_spans = CEIL_DIV(m->cols, span_weights(f));
     const int block_spans = f.block / span_weights(f), chunk_blocks = CHUNK / f.block;
     const size_t tile_bytes = m->tile_bytes;
     const uint8_t *tiles = m->data + tile * tile_bytes;
@@ -75,6 +72,6 @@ INLINE void gemv(Format f, const Matrix *m, int tile, int n_tiles, const Chunk *
             const Chunk *chunk = x + b / chunk_blocks * stride;
             for (int t = first; t < n_tiles; t += run)
                 gemv_block(f, tiles + t * tile_bytes + (size_t)b * block_bytes(f), length, chunk, b % chunk_blocks,
-                           sums + t * TILE_ROWS);
+                           sums + t * TILE_ROWS, ahead);
         }
 }

@@ -40,7 +40,7 @@ INLINE void quantize_chunk(Chunk *out, const float *x, int n, int block) {
     UNROLL for (int b = 0; b < CHUNK / block; b++) {
         int32_t sum = 0;
         UNROLL for (int i = 0; i < block / 16; i++) sum += sum16[b * block / 16 + i];
-        out->minus_sum[b] = sum;
+        out->minus_sum_x128[b] = 128 * sum;
     }
     if (block < CHUNK) return; /* Only the longest blocks have groups. */
     UNROLL for (int i = 0; i < 16; i++) out->minus_sum16[(i & 12) | (i >> 1 & 1) | (i & 1) << 1] = (int16_t)sum16[i];

@@ -76,9 +76,16 @@ INLINE Ints sum_pair(Format f, const Chunk *x, int pair) {
     return splat_word((f.group == 16 ? x->minus_sum16 : x->minus_sum32) + 2 * pair);
 }
 
+/* Minus the sum of a block's activations, times a constant. */
+INLINE Ints block_offset(const Chunk *x, int index, int factor) {
+    if (!factor) return (Ints){0};
+    const Ints x128 = splat_word(&x->minus_sum_x128[index]);
+    return 128 % factor ? (x128 >> 7) * factor : x128 >> __builtin_ctz(128 / factor);
+}
+
 /* The only rounding in a product. Both the one-token and the many-token kernels end each block here. */
-INLINE void add_block(float *sums, Ints total, Floats d, float x_scale) {
-    store_floats(sums, mul_add(to_floats(total), d * x_scale, load_floats(sums)));
+INLINE void add_block(Floats *sum, Ints total, Floats d, float x_scale) {
+    *sum = mul_add(to_floats(total), d * x_scale, *sum);
 }
 
 static void read_block_row(Format f, float *out, const Matrix *m, int row, float scale) {
