@@ -28,7 +28,7 @@ from smol.quant.encode import encode
 ROWS, COLS, BATCH = 8192, 2048, 128
 RAM_BYTES = 600_000_000  # Far more than any cache holds.
 BATCH_COPIES = 8
-REPEATS = 5
+ROUNDS, REPEATS = 5, 5
 
 
 def write_matrix(folder: Path, fmt: WeightFormat) -> ModelFile:
@@ -65,6 +65,16 @@ def weights_per_s(file: ModelFile, isa: str, threads: int, n_copies: int, n_toke
     return ROWS * COLS * n_copies * n_tokens / statistics.median(seconds[1:])
 
 
+def measure_round(file: ModelFile, isas: list[str], threads: int) -> list[float]:
+    """The limit, then each instruction set on one token, then each on a batch."""
+    matrix_bytes = file.tensors["matrix"].size_bytes
+    return [
+        memory_bytes_per_s(RAM_BYTES, threads) / matrix_bytes * ROWS * COLS,
+        *(weights_per_s(file, isa, threads, RAM_BYTES // matrix_bytes, 1) for isa in isas),
+        *(weights_per_s(file, isa, threads, BATCH_COPIES, BATCH) for isa in isas),
+    ]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*", type=str.upper, default=list(FORMATS))
@@ -76,12 +86,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.types:
             file = write_matrix(Path(folder), FORMATS[name])
-            matrix_bytes = file.tensors["matrix"].size_bytes
-            limit = memory_bytes_per_s(RAM_BYTES, threads) / matrix_bytes * ROWS * COLS
-            one = [weights_per_s(file, isa, threads, RAM_BYTES // matrix_bytes, 1) for isa in isas]
-            many = [weights_per_s(file, isa, threads, BATCH_COPIES, BATCH) for isa in isas]
-            shares = [f"{rate / 1e9:.0f} ({rate / limit:.0%})" for rate in one]
-            print_row([name, f"{limit / 1e9:.0f}", *shares, *(f"{rate / 1e9:.0f}" for rate in many)])
+            rounds = [measure_round(file, isas, threads) for _ in range(ROUNDS)]
+            cells = [f"{rate / 1e9:.0f}" for rate in np.median(rounds, axis=0)]
+            for column in range(1, 1 + len(isas)):
+                cells[column] += f" ({statistics.median(rates[column] / rates[0] for rates in rounds):.0%})"
+            print_row([name, *cells])
 
 
 if __name__ == "__main__":

@@ -68,7 +68,8 @@ static void score_keys(const Job *job, const Group *g) {
 static float weigh_path(const Job *job, float *scores, int slot, int n_slots, int *path) {
     const KvCache *cache = job->cache;
     const int length = cache->positions[slot] + 1;
-    for (; slot >= 0 && cache->positions[slot] != slot; slot = cache->parents[slot]) path[cache->positions[slot]] = slot;
+    for (; slot >= 0 && cache->positions[slot] != slot; slot = cache->parents[slot])
+        path[cache->positions[slot]] = slot;
     const int trunk = slot + 1;
     for (int i = trunk; i < length; i++) scores[i] = scores[path[i]];
     float sum = cache->kernels->exp_sum(scores, scores, length, cache->kernels->largest(scores, length), job->scale);

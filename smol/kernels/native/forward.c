@@ -91,7 +91,8 @@ static void run_rows(const void *pointer, int first, int stop, int thread) {
             for (int at = 0; at < out.width; at += op->ints[0]) kernels->rotate(row + at, buffer_row(in, t), in.width);
             break;
         case ROPE_ANGLES:
-            for (int i = 0; i < op->n_floats; i++) cosine_and_sine((float)job->positions[t] * op->floats[i], row + 2 * i);
+            for (int i = 0; i < op->n_floats; i++)
+                cosine_and_sine((float)job->positions[t] * op->floats[i], row + 2 * i);
             break;
         default: break;
         }

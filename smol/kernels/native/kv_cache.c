@@ -32,7 +32,8 @@ KvCache new_kv_cache(const Kernels *kernels, const Program *program) {
 KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot) {
     const size_t first = slot / SEGMENT_SLOTS * SEGMENT_SLOTS, n = MIN(SEGMENT_SLOTS, cache->capacity - first);
     const size_t size = element_bytes(cache->element);
-    uint8_t *keys = cache->data + first * cache->slot_bytes + n * (layer->offset + head * head_slot_bytes(cache, layer));
+    const size_t earlier_heads = layer->offset + head * head_slot_bytes(cache, layer);
+    uint8_t *keys = cache->data + first * cache->slot_bytes + n * earlier_heads;
     uint8_t *values = keys + n * layer->head_dim * size;
     float *scales = (float *)(values + n * padded_dim(layer) * size);
     return (KvSegment){keys, values, scales, scales + n};

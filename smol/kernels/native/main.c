@@ -36,7 +36,7 @@ int main(int argc, char **argv) {
     setvbuf(stdout, output, _IOFBF, sizeof output);
     const int n_threads = argc > 1 ? atoi(argv[1]) : 0;
     if (n_threads < 1 || n_threads > MAX_THREADS) {
-        fprintf(stderr, "usage: %s THREADS [ISA], with 1 to %d threads. smol starts this program.\n", *argv, MAX_THREADS);
+        fprintf(stderr, "usage: %s THREADS [ISA], with 1 to %d threads. smol starts it.\n", *argv, MAX_THREADS);
         return 2;
     }
     const Kernels *kernels = choose_kernels(argc > 2 ? argv[2] : "");

@@ -16,7 +16,8 @@ static _Noreturn void fail_to_allocate(uint64_t size) {
 }
 
 static uint8_t *map_pages(uint64_t size) {
-    void *pages = size < SIZE_MAX ? mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0) : MAP_FAILED;
+    if (size >= SIZE_MAX) fail_to_allocate(size);
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
     if (pages == MAP_FAILED) fail_to_allocate(size);
     return pages;
 }
