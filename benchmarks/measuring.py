@@ -1,21 +1,14 @@
 """What the benchmarks share."""
 
 import statistics
-import struct
 from collections.abc import Iterable, Sequence
-from contextlib import closing
 
-from smol.devices.link import Link, Request
+from smol.devices import probe
 from smol.kernels.build import native_executor
-
-MIN_PROBE_BYTES = 1 << 20
 
 
 def memory_bytes_per_s(size_bytes: int, threads: int) -> float:
-    """The rate of reading this many bytes over and over, at the best of 1 to 8 prefetched streams a thread."""
-    with closing(Link([native_executor(), str(threads)])) as link:
-        reply = link.call(Request.BANDWIDTH, struct.pack("<Q", max(size_bytes, MIN_PROBE_BYTES)))
-    return float(struct.unpack("<d", reply)[0])
+    return probe.memory_bytes_per_s(native_executor(), size_bytes, threads)
 
 
 def spread(values: Sequence[float], digits: int = 2) -> str:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import smol
 from benchmarks.measuring import memory_bytes_per_s, print_header, print_row, spread
-from smol.engine.footprint import kv_bytes_per_token, weight_bytes
+from smol.engine.footprint import weight_bytes
+from smol.engine.forecast import bytes_per_token
 from smol.model_cache import packed_model
 from smol.models.registry import build_program
-from smol.program import Embed, Experts, Logits, Program
 from smol.reporter import SILENT
 
 REPEATS = 2  # In each round, after a warm-up.
@@ -48,24 +48,13 @@ def run_peer(folder: Path, path: Path, test: Test, *flags: str) -> Speeds:
     return {"decode" if row["n_gen"] else "prefill": row["avg_ts"] for row in rows}
 
 
-def bytes_per_token(program: Program, test: Test) -> int:
-    """What decoding must read: the weights that a token meets, and the KV cache at its mean length."""
-    total = weight_bytes(program) + kv_bytes_per_token(program) * (test.depth + test.n_decode // 2)
-    heads = {op.head.unit for op in program.ops if isinstance(op, Logits)}
-    for op in program.ops:
-        if isinstance(op, Embed) and op.table.unit not in heads:
-            total -= program.units[op.table.unit].size_bytes
-        if isinstance(op, Experts):
-            total -= (op.n_experts - op.route.width // 2) * program.units[op.gate.unit].size_bytes
-    return total
-
-
 def measure(path: Path, test: Test, arguments: argparse.Namespace) -> dict[str, list[Speeds]]:
     program = build_program(packed_model(str(path), SILENT), 1)
     rounds = defaultdict(list)
     for _ in range(arguments.rounds):
         rounds["smol"].append(run_smol(path, test, "native"))
-        limit = memory_bytes_per_s(weight_bytes(program), test.threads) / bytes_per_token(program, test)
+        token_bytes = bytes_per_token(program, test.depth + test.n_decode // 2)
+        limit = memory_bytes_per_s(weight_bytes(program), test.threads) / token_bytes
         rounds["limit"].append({"decode": limit})
         if arguments.llama_cpp:
             rounds["llama.cpp"].append(run_peer(arguments.llama_cpp, path, test, "-d", str(test.depth)))

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from smol.model import Model
     from smol.model_files import convert, inspect, repack
     from smol.options import RunOptions
+    from smol.planning import plan, probe
     from smol.reporter import Reporter
     from smol.scoreboard.records import read_scoreboard
 
@@ -31,6 +32,8 @@ __all__ = [
     "convert",
     "inspect",
     "list_cache",
+    "plan",
+    "probe",
     "read_scoreboard",
     "remove_from_cache",
     "repack",
@@ -49,6 +52,8 @@ _HOMES = {
     "convert": "smol.model_files",
     "inspect": "smol.model_files",
     "list_cache": "smol.cache",
+    "plan": "smol.planning",
+    "probe": "smol.planning",
     "read_scoreboard": "smol.scoreboard.records",
     "remove_from_cache": "smol.cache",
     "repack": "smol.model_files",

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,8 +11,7 @@ from smol.engine.executor import Executor
 from smol.errors import SmolError
 from smol.formats.model_file import ModelFile
 from smol.formats.split_files import sibling_parts
-from smol.model import start_executor
-from smol.model_cache import packed_model
+from smol.launch import prepare_model, start_executor
 from smol.models.registry import build_program
 from smol.models.tokenizer import Tokenizer
 from smol.options import DEFAULT_OPTIONS, RunOptions
@@ -73,20 +72,22 @@ def bench(
     if save:
         check_board(board_path(board))
 
-    model = _prepare(os.fspath(source), content, reporter)
+    options = replace(options, context=max(depth + n_prefill, depth + n_decode, chunk_tokens if quality else 0))
+    plain = RunOptions(backend=options.backend, threads=options.threads, context=chunk_tokens, kv=options.kv)
+    model = _prepare(os.fspath(source), options, content, reporter)
     scored = split_chunks(model.tokens, model.tokenizer, chunk_tokens, chunks) if quality else []
     if quality and chunks and len(scored) < chunks:
         reporter.note(f"The text holds only {len(scored):,} chunks of {chunk_tokens:,} tokens.")
-    other = None if against is None else _prepare(os.fspath(against), content, reporter)
+    other = None if against is None else _prepare(os.fspath(against), plain, content, reporter)
     if other:
         _check_comparable(model, other)
 
     with ExitStack() as stack:
 
-        def start(subject: _Subject, context: int) -> Executor:
-            return stack.enter_context(closing(start_executor(subject.file, options, context, reporter)))
+        def start(subject: _Subject, options: RunOptions) -> Executor:
+            return stack.enter_context(closing(start_executor(subject.file, options, reporter)))
 
-        executor = start(model, max(depth + n_prefill, depth + n_decode, chunk_tokens if quality else 0))
+        executor = start(model, options)
         prefill, decode = measure_speed(
             executor,
             model.tokens,
@@ -98,10 +99,17 @@ def bench(
         )
         # Scoring asks for more logits than any reply does, so its memory counts only if nothing was timed.
         peak_ram_bytes = executor.peak_ram_bytes() if n_prefill or n_decode else None
-        scores = Quality()
+        scores = lossless = Quality()
         if quality:
-            reference = start(other, chunk_tokens) if other else None
+            reference = start(other, plain) if other else None
             scores = measure_quality(executor, model.tokenizer, scored, reference, reporter)
+        peak_ram_bytes = peak_ram_bytes or executor.peak_ram_bytes()
+        interpreter_ram_bytes = min(peak_ram_bytes, executor.interpreter_ram_bytes())
+        if quality and options.is_lossy:
+            stack.close()
+            exact = start(model, replace(options, experts=None, route_bias=0))
+            lossless = measure_quality(exact, model.tokenizer, scored, None, reporter)
+        saved = 1 - (scores.bytes_per_token or 0) / lossless.bytes_per_token if lossless.bytes_per_token else None
         record = Record(
             record_version=RECORD_VERSION,
             smol_version=VERSION,
@@ -114,6 +122,10 @@ def bench(
             options=Settings(
                 threads=executor.threads,
                 kv=options.kv,
+                ram_bytes=options.ram_bytes,
+                flash_bytes_per_s=options.flash_bytes_per_s,
+                experts=options.experts,
+                route_bias=options.route_bias,
                 n_prefill=n_prefill,
                 n_decode=n_decode,
                 depth=depth,
@@ -129,12 +141,17 @@ def bench(
             prefill_tok_s_stdev=prefill.stdev,
             decode_tok_s=decode.mean,
             decode_tok_s_stdev=decode.stdev,
-            peak_ram_bytes=peak_ram_bytes or executor.peak_ram_bytes(),
-            flash_bytes_per_token=0,
-            emulated=False,
+            peak_ram_bytes=peak_ram_bytes,
+            interpreter_ram_bytes=interpreter_ram_bytes,
+            flash_bytes_per_token=(decode.bytes_per_token if n_decode else scores.bytes_per_token) or 0,
+            hit_rate=decode.hit_rate,
+            flash_busy=decode.flash_busy,
+            emulated=options.flash_bytes_per_s is not None,
             perplexity=scores.perplexity,
             perplexity_error=scores.perplexity_error,
             bits_per_byte=scores.bits_per_byte,
+            lossless_perplexity=lossless.perplexity,
+            lossy_bytes_saved=saved,
             against=other.name if other else None,
             against_sha256=other.sha256 if other else None,
             kl=scores.kl,
@@ -145,8 +162,8 @@ def bench(
     return record
 
 
-def _prepare(source: str, text: str, reporter: Reporter) -> _Subject:
-    file, path = packed_model(source, reporter), Path(source)
+def _prepare(source: str, options: RunOptions, text: str, reporter: Reporter) -> _Subject:
+    file, path = prepare_model(source, options, reporter), Path(source)
     # The user's own file where there is one, so that the hash is the one that its publisher shows.
     parts, digest = sibling_parts(path) if path.is_file() else [file.path], hashlib.sha256()
     with reporter.task("Hashing"):

@@ -1,6 +1,7 @@
 """What smol keeps between runs, as named entries that can be listed, locked and removed.
 
-An entry is a folder, `KIND/NAME` under the cache: `models/...` holds a packed model, `executors/...` a build.
+An entry is a folder, `KIND/NAME` under the cache: `models/...` holds a packed model, `executors/...` a build,
+and `usage/...` how often a model's experts were used.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ from smol.reporter import SILENT, Reporter
 if TYPE_CHECKING:
     from filelock import FileLock
 
-_KINDS = {"models": "model", "executors": "executor"}
+_KINDS = {"models": "model", "executors": "executor", "usage": "usage"}
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,21 @@
 """A model that is loaded and ready to write."""
 
 import os
+from contextlib import suppress
 from functools import cached_property
 from typing import Self
 
-from smol.engine.backends import open_executor
 from smol.engine.chat import Chat
-from smol.engine.executor import Executor
 from smol.engine.generation import Generator
 from smol.engine.reply import Reply
 from smol.engine.sampling import Sampling
-from smol.formats.model_file import ModelFile
-from smol.model_cache import packed_model
+from smol.engine.usage import save_usage
+from smol.errors import SmolError
+from smol.launch import prepare_model, start_executor
 from smol.models.chat_template import ChatTemplate
-from smol.models.registry import build_program, decoder_config
 from smol.models.tokenizer import Tokenizer
 from smol.options import DEFAULT_OPTIONS, RunOptions
 from smol.reporter import SILENT, Reporter
-
-_MAX_DEFAULT_CONTEXT = 4096  # A KV cache for all of a long trained context can outweigh the model.
 
 
 class Model:
@@ -27,16 +24,15 @@ class Model:
     def __init__(
         self, source: str | os.PathLike[str], options: RunOptions = DEFAULT_OPTIONS, *, reporter: Reporter = SILENT
     ) -> None:
-        file = packed_model(os.fspath(source), reporter)
-        self._metadata = file.metadata
+        self._file = prepare_model(os.fspath(source), options, reporter)
         self._reporter = reporter
-        context = options.context or min(decoder_config(file.metadata).trained_context, _MAX_DEFAULT_CONTEXT)
-        self._executor = start_executor(file, options, context, reporter)
+        self._executor = start_executor(self._file, options, reporter, warm_start=True)
         try:
             # The executor loads the weights meanwhile.
-            self._generator = Generator(self._executor, Tokenizer(file.metadata))
+            self._generator = Generator(self._executor, Tokenizer(self._file.metadata))
+            self._executor.peak_ram_bytes()  # Waits for that, so that no reply is timed with it.
         except BaseException:
-            self.close()
+            self._executor.close()
             raise
 
     @property
@@ -55,6 +51,15 @@ class Model:
     def context(self) -> int:
         return self._executor.program.context
 
+    @property
+    def is_paged(self) -> bool:
+        """Whether weights are read from flash as the model runs."""
+        return self._executor.program.paging is not None
+
+    @property
+    def emulated(self) -> bool:
+        return self._executor.program.emulated_bytes_per_s > 0
+
     def complete(self, text: str, sampling: Sampling, max_tokens: int | None = None) -> Reply:
         """Continue `text` with no chat template. The caller writes the whole prompt, special tokens included."""
         self._generator.check_length(text)
@@ -69,24 +74,26 @@ class Model:
         """The most memory that the executor has held so far."""
         return self._executor.peak_ram_bytes()
 
+    def interpreter_ram_bytes(self) -> int:
+        """How much of that is Python's and Numba's own, outside the budget. 0 for the native executor."""
+        return self._executor.interpreter_ram_bytes()
+
     def close(self) -> None:
-        self._executor.close()
+        try:
+            with suppress(SmolError):  # It only makes the next start faster.
+                if any(uses := self._executor.usage()):
+                    save_usage(self._file, self._executor.program, uses)
+        finally:
+            self._executor.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, kind: object, *details: object) -> None:
+        if kind:  # The executor may be in the middle of a long pass.
+            self._executor.close()
         self.close()
 
     @cached_property
     def _template(self) -> ChatTemplate | None:
-        return ChatTemplate.from_metadata(self._metadata, self._generator.tokenizer, self._reporter)
-
-
-def start_executor(file: ModelFile, options: RunOptions, context: int, reporter: Reporter) -> Executor:
-    """An executor for a packed file. It may still be loading when this returns."""
-    trained = decoder_config(file.metadata).trained_context
-    if context > trained:
-        reporter.note(f"The model was trained on a context of {trained:,} tokens, and gets worse past that.")
-    program = build_program(file, context, options.kv)
-    return open_executor(file.path, program, backend=options.backend, threads=options.threads, reporter=reporter)
+        return ChatTemplate.from_metadata(self._file.metadata, self._generator.tokenizer, self._reporter)

@@ -6,24 +6,46 @@ file is never found. A hit takes no lock and no network.
 
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from smol.cache import locked, model_folder, remove_abandoned_models, remove_partials
-from smol.engine.backends import local_target
+from smol.devices.local import local_target
 from smol.errors import SmolError
 from smol.formats.model_file import FORMAT_VERSION, ModelFile
+from smol.formats.registry import FORMATS
 from smol.formats.repack import is_packed_for, repack
 from smol.formats.split_files import sibling_parts
 from smol.models.hub import is_hub_id, local_source
 from smol.models.registry import build_program
 from smol.models.tokenizer import Tokenizer
-from smol.quant.types import DEFAULT_TYPE
+from smol.quant.types import DEFAULT_TYPE, format_name
 from smol.reporter import Reporter
 from smol.version import VERSION
 
+if TYPE_CHECKING:
+    from smol.models.outline import Outline
 
-def packed_model(source: str, reporter: Reporter) -> ModelFile:
+
+def outline_model(source: str, reporter: Reporter) -> "Outline":
+    """What `packed_model` would give, without the weights."""
+    from smol.models.outline import outline_checkpoint, outline_file
+
+    if file := _open_source(source) or _find(source, model_folder(source), local_target()):
+        outline = outline_file(file)
+        outline.is_packed &= file.path == Path(source)
+        return outline
+    folder = Path(source)
+    if is_hub_id(source):
+        from smol.models.download import download_config
+
+        folder = download_config(source, reporter)
+    return outline_checkpoint(folder, FORMATS[format_name(DEFAULT_TYPE)])
+
+
+def packed_model(source: str, reporter: Reporter, before_making: Callable[[], None] = lambda: None) -> ModelFile:
     target, folder = local_target(), model_folder(source)
     if packed := _find(source, folder, target):
         return packed
@@ -31,6 +53,7 @@ def packed_model(source: str, reporter: Reporter) -> ModelFile:
     given = _open_source(source)
     if given and is_packed_for(given, target):
         return given
+    before_making()
     remove_abandoned_models()
     with locked(folder, reporter):
         try:

@@ -71,7 +71,7 @@ def repack(
     reporter: Reporter = SILENT,
 ) -> ModelInfo:
     """Lay a GGUF file's weights out for the kernels of `target`, by default this machine's."""
-    from smol.engine.backends import local_target
+    from smol.devices.local import local_target
 
     file = _open_file(model)
     build_program(file, context=1)  # Refuses a model that no executor could run.

@@ -1,5 +1,6 @@
 """The choices that every way of running a model shares."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -8,6 +9,10 @@ from smol.errors import SmolError
 Backend = Literal["auto", "native", "numba"]
 KvType = Literal["f16", "q8"]
 
+MAX_THREADS = 256
+MAX_CONTEXT = 1 << 24
+MIN_FLASH_BYTES_PER_S = 100_000
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions:
@@ -15,14 +20,32 @@ class RunOptions:
     threads: int | None = None  # None: chosen for this machine.
     context: int | None = None  # In tokens. None: chosen for the model and the work.
     kv: KvType = "f16"
+    ram_bytes: int | None = None  # The executor's budget. None: what is free, less a margin.
+    flash_bytes_per_s: float | None = None  # Slows reads, to show a slower device's flash.
+    # These two trade quality for fewer reads.
+    experts: int | None = None  # For each token. None: as the model was trained.
+    route_bias: float = 0.0
 
     def __post_init__(self) -> None:
         for name, value, choices in (("backend", self.backend, get_args(Backend)), ("kv", self.kv, get_args(KvType))):
             if value not in choices:
                 raise SmolError(f"{name} cannot be {value!r}. Choose one of {', '.join(choices)}.")
-        for name, count in (("threads", self.threads), ("context", self.context)):
-            if count is not None and count < 1:
-                raise SmolError(f"{name} cannot be {count}. Give 1 or more, or leave it to smol.")
+        for name, count, most in (
+            ("threads", self.threads, MAX_THREADS),
+            ("context", self.context, MAX_CONTEXT),
+            ("experts", self.experts, 1024),
+            ("ram_bytes", self.ram_bytes, 10**15),
+        ):
+            if count is not None and not (isinstance(count, int) and 1 <= count <= most):
+                raise SmolError(f"{name} cannot be {count!r}. Give a whole number from 1 to {most:,}, or leave it out.")
+        if self.flash_bytes_per_s is not None and not MIN_FLASH_BYTES_PER_S <= self.flash_bytes_per_s < math.inf:
+            raise SmolError(f"A flash of {self.flash_bytes_per_s} bytes a second is too slow. Give one like 278MB.")
+        if not 0 <= self.route_bias <= 1:
+            raise SmolError(f"The route bias cannot be {self.route_bias}. Give 0, for none, to 1.")
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.experts is not None or self.route_bias > 0
 
 
 DEFAULT_OPTIONS = RunOptions()

@@ -4,15 +4,18 @@ This is the one vocabulary that architectures and executors share. An executor r
 order on a batch of tokens. Each buffer holds one float32 row for each token.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, fields
 from typing import Literal
 
 KvType = Literal["f16", "q8"]
 
+KV_SEGMENT_SLOTS = 32  # A paged program's KV cache takes its memory this many slots at a time.
+
 
 @dataclass(frozen=True)
 class Unit:
-    """A page-aligned byte range of the packed file that is read as a whole."""
+    """A byte range of the packed file that is read as a whole."""
 
     offset_bytes: int
     size_bytes: int
@@ -27,11 +30,16 @@ class Weight:
     type_id: int  # GGUF's.
     rows: int
     cols: int
+    piece_rows: int = 0  # If not 0, the matrix is cut into pieces of so many rows, each in the unit after the last.
+
+    @property
+    def units(self) -> range:
+        return range(self.unit, self.unit + (-(-self.rows // self.piece_rows) if self.piece_rows else 1))
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Token t's row is the `width` floats at `scratch[offset * batch + t * width]`.
+    """In a pass over n tokens, token t's row is the `width` floats at `scratch[offset * n + t * width]`.
 
     Buffers that are never live together may overlap.
     """
@@ -137,17 +145,22 @@ class Route:
     """Choose k = out.width / 2 experts by falling logit, ties to the lowest id.
 
     out[:k] = their ids, out[k:] = the softmax of their logits.
+
+    In a paged program, an expert that is not among the cache's favourites gets the share 0 if its own is under
+    `min_share`. That spares the best two, and the first four slots, on which all later attention leans.
     """
 
     out: Buffer
     logits: Buffer
+    min_share: float = 0.0
 
 
 @dataclass(frozen=True)
 class Experts:
     """out += scale * sum, in router order, of share * (down @ (silu(gate @ x) * (up @ x)))
 
-    The weights are expert 0's. Expert e's lie at the same offsets of the unit e places later.
+    An expert whose share is 0 is skipped. The weights are expert 0's.
+    Expert e's lie at the same offsets of the unit e places later.
     `hidden` (k * gate.rows wide) and `results` (k * down.rows wide) are scratch.
     """
 
@@ -195,6 +208,27 @@ Op = (
 
 
 @dataclass(frozen=True)
+class Paging:
+    """How a program runs when its weights do not all stay in memory. docs/streaming.md has the design.
+
+    The cache is a row of cells, of which as many are live as fit beside the KV cache and the buffers. A cell belongs
+    to a group: one dense piece, or one layer's experts. Other weights pass through the slots.
+    """
+
+    cells: tuple[int, ...]  # The first unit of each cell's group, in falling order of worth.
+    cache_bytes: int  # Shared by the cells, the KV cache and the buffers.
+    reserve_bytes: int  # Cells are given back while the system has less than this free.
+    step_bytes: int  # The cells' room is rounded down to a multiple of this.
+    slot_bytes: int
+    n_slots: int
+    ring_slots: int  # How many of the slots may hold dense pieces that are read ahead.
+    n_readers: int
+    max_guesses: int  # At the next layer's experts.
+    decay: float  # What is left of an expert's score after each token.
+    scores: tuple[float, ...] = ()  # Each unit's at the start. Zeros if empty.
+
+
+@dataclass(frozen=True)
 class Program:
     units: tuple[Unit, ...]
     ops: tuple[Op, ...]
@@ -203,3 +237,26 @@ class Program:
     context: int  # Slots in each KV cache.
     kv_type: KvType
     n_vocab: int  # Rows of the head, which may be more than the tokenizer has tokens.
+    paging: Paging | None = None
+    emulated_bytes_per_s: float = 0  # If not 0, reads are slowed to this.
+
+
+def weights_of(op: Op) -> Iterator[Weight]:
+    for field in fields(op):
+        value = getattr(op, field.name)
+        yield from (item for item in (value if isinstance(value, tuple) else (value,)) if isinstance(item, Weight))
+
+
+def dense_units(program: Program) -> list[int]:
+    """The matrices, or their pieces, that every token meets, in the order of use."""
+    ops = (op for op in program.ops if isinstance(op, MatMul | MatMulAdd | GatedMatMul | Logits))
+    return list(dict.fromkeys(unit for op in ops for weight in weights_of(op) for unit in weight.units))
+
+
+def expert_layers(program: Program) -> list[Experts]:
+    return [op for op in program.ops if isinstance(op, Experts)]
+
+
+def min_shares(program: Program) -> list[float]:
+    """For each of `expert_layers`."""
+    return [op.min_share for op in program.ops if isinstance(op, Route)]

@@ -11,7 +11,6 @@ import pytest
 
 from smol.devices.link import Link, Request
 from smol.engine.executor import Step
-from smol.engine.footprint import WORKING_BYTES, check_fits, kv_bytes_per_token, weight_bytes
 from smol.engine.native_executor import NativeExecutor
 from smol.errors import SmolError
 from smol.kernels.build import compile_executor, find_compiler, native_executor
@@ -83,13 +82,3 @@ def test_a_malformed_request_is_refused():
 def test_an_instruction_set_that_the_processor_lacks_is_refused():
     with pytest.raises(SmolError, match="SMOL_ISA"):
         Link([native_executor(), "1", "vax"])
-
-
-def test_a_model_that_would_not_fit_is_refused_with_a_context_that_does(packed):
-    program = build_program(packed, 512)
-    fixed = weight_bytes(program) + WORKING_BYTES
-    check_fits(program, fixed + 512 * kv_bytes_per_token(program))
-    with pytest.raises(SmolError, match="-c 256"):
-        check_fits(program, fixed + 300 * kv_bytes_per_token(program))
-    with pytest.raises(SmolError, match="smaller type"):
-        check_fits(program, fixed - 1)

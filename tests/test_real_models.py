@@ -9,7 +9,7 @@ import pytest
 
 import smol
 from smol.engine.executor import Step
-from smol.model import start_executor
+from smol.launch import start_executor
 from smol.model_cache import packed_model
 from smol.models.download import download_checkpoint
 from smol.models.tokenizer import Tokenizer
@@ -24,7 +24,7 @@ N_TOKENS = 300  # More than one batch, and more than one segment of the KV cache
 
 
 def opened(file, **options):
-    return closing(start_executor(file, smol.RunOptions(**options), N_TOKENS, SILENT))
+    return closing(start_executor(file, smol.RunOptions(context=N_TOKENS, **options), SILENT))
 
 
 def first_tokens(file):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from smol.commands import bench, cache, convert, inspect, repack, run, scoreboard
+from smol.commands import bench, cache, convert, inspect, plan, probe, repack, run, scoreboard
 from smol.commands.terminal import write
 from smol.version import VERSION
 
@@ -37,6 +37,12 @@ def smol(
     """
 
 
-for command in (run.run, convert.convert, repack.repack, inspect.inspect, bench.bench, scoreboard.scoreboard):
-    app.command()(command)
+app.command()(run.run)
+app.command()(convert.convert)
+app.command()(repack.repack)
+app.command()(inspect.inspect)
+app.command()(probe.probe)
+app.command()(plan.plan)
+app.command()(bench.bench)
+app.command()(scoreboard.scoreboard)
 app.add_typer(cache.app, name="cache")

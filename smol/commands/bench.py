@@ -3,8 +3,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import smol
-from smol.commands.options import Backend, Board, Json, Kv, Source, Threads
+from smol.commands.options import Backend, Board, Experts, Flash, Json, Kv, Ram, RouteBias, Source, Threads, run_options
 from smol.commands.progress import ConsoleReporter
+from smol.commands.replies import describe_reads
 from smol.commands.terminal import megabytes, write_fields, write_json
 
 if TYPE_CHECKING:
@@ -43,12 +44,16 @@ def bench(
         int, typer.Option("-c", "--ctx-size", metavar="CONTEXT", min=1, help="Tokens in each chunk that is scored.")
     ] = 512,
     kv: Kv = "f16",
+    ram: Ram = None,
+    flash: Flash = None,
+    experts: Experts = None,
+    route_bias: RouteBias = 0.0,
     as_json: Json = False,
 ) -> None:
     """Measure speed, memory and perplexity, for the scoreboard."""
     record = smol.bench(
         model,
-        smol.RunOptions(backend=backend, threads=threads, context=context, kv=kv),
+        run_options(backend, threads, context, kv, ram, flash, experts, route_bias),
         n_prefill=n_prefill,
         n_decode=n_decode,
         depth=depth,
@@ -79,12 +84,28 @@ def _describe(record: "Record") -> dict[str, str]:
         ("Decode", record["decode_tok_s"], record["decode_tok_s_stdev"], options["n_decode"]),
     ):
         if mean is not None:
-            fields[label] = f"{mean:,.1f} ± {stdev:,.1f} tok/s ({n_tokens:,} tokens at depth {options['depth']:,})"
+            fields[label] = f"{mean:,.2f} ± {stdev:,.2f} tok/s ({n_tokens:,} tokens at depth {options['depth']:,})"
     fields["Peak RAM"] = megabytes(record["peak_ram_bytes"])
+    if record["interpreter_ram_bytes"]:
+        fields["Peak RAM"] += f", of which {megabytes(record['interpreter_ram_bytes'])} is Python's"
+    if read_bytes := record["flash_bytes_per_token"]:
+        hit_rate, busy = record["hit_rate"], record["flash_busy"]
+        is_timed = hit_rate is not None and busy is not None
+        fields["Reads"] = (
+            describe_reads(read_bytes, hit_rate or 0, busy or 0)
+            if is_timed
+            else f"{megabytes(round(read_bytes))} a token, were the text decoded"
+        )
+    if record["emulated"]:
+        fields["Flash"] = f"emulated, {megabytes(round(options['flash_bytes_per_s'] or 0))} a second"
     if record["perplexity"] is not None:
         scored = f"{options['chunks']:,} x {options['context']:,} tokens, text: {record['text']}"
         fields["Perplexity"] = f"{record['perplexity']:,.4f} ± {record['perplexity_error']:,.4f} ({scored})"
         fields["Bits a byte"] = f"{record['bits_per_byte']:.4f}"
+    if record["perplexity"] and (exact := record["lossless_perplexity"]):
+        fields["Lossy options"] = f"{record['perplexity'] / exact - 1:+.1%} perplexity, from {exact:,.4f}"
+        if (saved := record["lossy_bytes_saved"]) is not None:
+            fields["Lossy options"] += f", for {saved:.0%} fewer bytes read"
     if record["kl"] is not None:
         fields["KL divergence"] = f"{record['kl']:.6f} from {record['against']}"
         fields["Same top token"] = f"{record['top_agreement']:.1%}"

@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 from smol import options
+from smol.errors import SmolError
+from smol.sizes import parse_size
 
 Source = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder or a GGUF file.")]
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file, stock or packed.")]
@@ -22,3 +24,42 @@ Threads = Annotated[
 Kv = Annotated[
     options.KvType, typer.Option("--kv", case_sensitive=False, help="The KV cache's type. q8 is half the size.")
 ]
+Context = Annotated[
+    int | None,
+    typer.Option("-c", "--ctx-size", metavar="CONTEXT", min=1, help="In tokens. Default: what fits, up to 4,096."),
+]
+Ram = Annotated[
+    str | None, typer.Option("--ram", metavar="SIZE", help="The executor's budget, like 400MB. Default: what is free.")
+]
+Flash = Annotated[
+    str | None, typer.Option("--flash", metavar="SIZE", help="Slow reads to this much a second, like 278MB.")
+]
+Experts = Annotated[int | None, typer.Option("--experts", metavar="K", min=1, help="Lossy: experts for each token.")]
+RouteBias = Annotated[
+    float, typer.Option("--route-bias", metavar="B", help="Lossy: prefer experts that are in memory, from 0 to 1.")
+]
+
+
+def run_options(
+    backend: options.Backend,
+    threads: int | None,
+    context: int | None,
+    kv: options.KvType,
+    ram: str | None,
+    flash: str | None,
+    experts: int | None,
+    route_bias: float,
+) -> options.RunOptions:
+    try:
+        return options.RunOptions(
+            backend=backend,
+            threads=threads,
+            context=context,
+            kv=kv,
+            ram_bytes=None if ram is None else max(1, parse_size(ram)),
+            flash_bytes_per_s=None if flash is None else parse_size(flash),
+            experts=experts,
+            route_bias=route_bias,
+        )
+    except SmolError as error:
+        raise typer.BadParameter(str(error)) from error

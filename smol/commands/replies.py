@@ -22,14 +22,22 @@ def stream_reply(pieces: Iterable[str]) -> None:
 def tell_statistics(model: "smol.Model", reply: "smol.Reply") -> None:
     if reply.stop_reason == "context":
         tell(f"Note: The reply is cut short, as the context of {model.context:,} tokens is full. Raise it with -c.")
-    parts = (
+    parts = [
         f"prompt {_count_and_rate(len(reply.prompt_tokens), reply.prefill_tok_s)}",
         f"reply {_count_and_rate(len(reply.tokens), reply.decode_tok_s)}",
         f"{megabytes(model.peak_ram_bytes())} RAM",
-        f"{model.backend} {model.isa}, -t {model.threads}",
-    )
+    ]
+    if interpreter_bytes := model.interpreter_ram_bytes():
+        parts[-1] += f", of which {megabytes(interpreter_bytes)} is Python's"
+    if model.is_paged and reply.decode_tok_s:
+        parts.append(describe_reads(reply.flash_bytes_per_token, reply.hit_rate, reply.flash_busy))
+    parts.append(f"{model.backend} {model.isa}, -t {model.threads}" + ", emulated flash" * model.emulated)
     tell(" | ".join(parts))
 
 
+def describe_reads(bytes_per_token: float, hit_rate: float, busy: float) -> str:
+    return f"{megabytes(round(bytes_per_token))} a token, {hit_rate:.0%} hits, flash {busy:.0%} busy"
+
+
 def _count_and_rate(n_tokens: int, tok_s: float) -> str:
-    return f"{n_tokens:,} tok" + (f", {tok_s:,.1f} tok/s" if tok_s else "")
+    return f"{n_tokens:,} tok" + (f", {tok_s:,.{1 + (tok_s < 10)}f} tok/s" if tok_s else "")

@@ -4,7 +4,19 @@ import typer
 
 import smol
 from smol.commands.chat import converse
-from smol.commands.options import Backend, Json, Kv, Source, Threads
+from smol.commands.options import (
+    Backend,
+    Context,
+    Experts,
+    Flash,
+    Json,
+    Kv,
+    Ram,
+    RouteBias,
+    Source,
+    Threads,
+    run_options,
+)
 from smol.commands.progress import ConsoleReporter
 from smol.commands.prompt import gather_prompt
 from smol.commands.replies import stream_reply, tell_statistics
@@ -40,13 +52,12 @@ def run(
     seed: Annotated[int | None, typer.Option("-s", "--seed", metavar="SEED", help="Default: random.")] = None,
     backend: Backend = "auto",
     threads: Threads = None,
-    context: Annotated[
-        int | None,
-        typer.Option(
-            "-c", "--ctx-size", metavar="CONTEXT", min=1, help="In tokens. Default: the model's, up to 4,096."
-        ),
-    ] = None,
+    context: Context = None,
     kv: Kv = "f16",
+    ram: Ram = None,
+    flash: Flash = None,
+    experts: Experts = None,
+    route_bias: RouteBias = 0.0,
     as_json: Json = False,
 ) -> None:
     """Answer a prompt, or chat.
@@ -63,13 +74,13 @@ def run(
         )
     except SmolError as error:
         raise typer.BadParameter(str(error)) from error
+    options = run_options(backend, threads, context, kv, ram, flash, experts, route_bias)
     limit = None if max_tokens == -1 else max_tokens
     reporter = ConsoleReporter()
     text = gather_prompt(prompt_option if prompt is None else prompt, file, reporter)
     if text is None and (raw or as_json):
         raise typer.BadParameter(f"{'--raw' if raw else '--json'} needs a prompt: an argument, -p, -f or a pipe.")
 
-    options = smol.RunOptions(backend=backend, threads=threads, context=context, kv=kv)
     with smol.Model(source, options, reporter=reporter) as model:
         if text is None:
             converse(model, system_prompt, sampling, limit)
@@ -95,6 +106,9 @@ def _describe(model: "smol.Model", reply: "smol.Reply") -> dict[str, object]:
         "prefill_tok_s": reply.prefill_tok_s,
         "decode_tok_s": reply.decode_tok_s,
         "peak_ram_bytes": model.peak_ram_bytes(),
-        "flash_bytes_per_token": 0,  # Every weight is resident.
-        "emulated": False,
+        "interpreter_ram_bytes": model.interpreter_ram_bytes(),
+        "flash_bytes_per_token": reply.flash_bytes_per_token,
+        "hit_rate": reply.hit_rate,
+        "flash_busy": reply.flash_busy,
+        "emulated": model.emulated,
     }

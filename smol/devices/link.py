@@ -29,6 +29,10 @@ class Request(IntEnum):
     GREEDY = 4
     PEAK_RAM = 5
     BANDWIDTH = 6
+    SYSTEM = 7
+    PROBE_FLASH = 8
+    TRAFFIC = 9
+    USAGE = 10
 
 
 class _Reply(IntEnum):
@@ -36,6 +40,13 @@ class _Reply(IntEnum):
     DATA = 1
     NOT_FINITE = 2
     FAILED = 3
+
+
+def encode_text(path: Path) -> bytes:
+    """A count of words, then the bytes and at least one zero."""
+    name = os.fsencode(path)
+    name += bytes(4 - len(name) % 4)
+    return struct.pack("<i", len(name) // 4) + name
 
 
 class Link:
@@ -152,7 +163,7 @@ class Link:
         if status == -signal.SIGKILL:
             return (
                 "The executor was killed, most likely by the system for lack of memory. "
-                "Use a smaller model or context (-c), or close other programs."
+                "Give a smaller budget with --ram, or close other programs."
             )
         self._errors.seek(0)
         said = " ".join(self._errors.read(500).decode(errors="replace").split())

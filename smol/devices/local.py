@@ -36,19 +36,24 @@ def local_target() -> str:
     return forced_isa() or usable_isas()[0]
 
 
-def default_threads() -> int:
-    """One for each physical core that this process may use: a core's second thread adds no memory bandwidth."""
-    limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1, _MAX_DEFAULT_THREADS]
-    if hasattr(os, "sched_getaffinity"):
-        limits.append(len(os.sched_getaffinity(0)))
+def usable_cores() -> int:
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
     with suppress(OSError, ValueError):  # A container's share. Without a limit, the quota is "max".
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         limits.append(math.ceil(int(quota) / int(period)))
     return min(limits)
 
 
-def available_ram_bytes() -> int:
-    available = int(psutil.virtual_memory().available)
-    with suppress(OSError, ValueError):
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return available
+def default_threads() -> int:
+    """One for each physical core that this process may use: a core's second thread adds no memory bandwidth."""
+    return min(usable_cores(), psutil.cpu_count(logical=False) or _MAX_DEFAULT_THREADS, _MAX_DEFAULT_THREADS)
+
+
+def ram_bytes() -> tuple[int, int]:
+    """The total, and what is available, within a container's limit."""
+    memory = psutil.virtual_memory()
+    with suppress(OSError, ValueError, KeyError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        held = int(dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))["anon"])
+        return min(memory.total, limit), min(memory.available, max(0, limit - held))
+    return memory.total, memory.available

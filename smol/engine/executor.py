@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,25 @@ class Scores:
     log_sum_exp: NDArray[np.float32]  # [n], of the whole row / temperature.
 
 
+@dataclass(frozen=True)
+class Traffic:
+    """Running totals of a pager's work. Subtract one from a later one."""
+
+    busy_seconds: float = 0  # With a read under way.
+    bytes_read: int = 0
+    n_uses: int = 0  # Of experts, or in a dense model, of pieces.
+    n_misses: int = 0
+    scored_bytes: int = 0  # What the scored tokens would have read, if decoded one at a time.
+    n_scored: int = 0
+
+    def __sub__(self, earlier: "Traffic") -> "Traffic":
+        return Traffic(*(a - b for a, b in zip(astuple(self), astuple(earlier), strict=True)))
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.n_misses / max(1, self.n_uses)
+
+
 class Executor(ABC):
     """A loaded program. Failures, a logit that is not finite among them, raise SmolError."""
 
@@ -63,6 +82,18 @@ class Executor(ABC):
     @abstractmethod
     def peak_ram_bytes(self) -> int:
         """The most memory that the executor's process has held, as the system reports it."""
+
+    def interpreter_ram_bytes(self) -> int:
+        """The part of the peak that is outside the budget."""
+        return 0
+
+    def traffic(self) -> Traffic:
+        """Zeros, unless the program is paged."""
+        return Traffic()
+
+    def usage(self) -> Sequence[float]:
+        """How often a router has chosen each unit. Empty, unless the program is paged."""
+        return ()
 
     @abstractmethod
     def close(self) -> None:

@@ -1,31 +1,63 @@
-"""How much memory a program takes when all its weights are resident."""
+"""How much memory the native executor takes for a program. `find_needs` in model.c makes the same sums."""
 
-from smol.errors import SmolError
-from smol.program import Attention, Program
+from smol.formats.spec import ceil_div, round_up
+from smol.program import KV_SEGMENT_SLOTS, AddBias, Attention, Experts, Program, RmsNorm, weights_of
 
-WORKING_BYTES = 20_000_000  # Buffers, logits, stacks and code.
+PAGE_BYTES = 16 << 10
+
+_PROCESS_BYTES = 3_000_000  # Code, libc and the main stack.
+_THREAD_BYTES = 150_000  # A stack and a panel.
+_OP_BYTES, _UNIT_BYTES = 1024, 256
+_LOGIT_BYTES = 13 << 18
+_CHUNK_VALUES, _CHUNK_BYTES = 256, 384
 
 
 def weight_bytes(program: Program) -> int:
     return sum(unit.size_bytes for unit in program.units)
 
 
+def vector_bytes(program: Program) -> int:
+    """Norms and biases, which are always in memory."""
+    ops = (op for op in program.ops if isinstance(op, RmsNorm | AddBias))
+    return sum(program.units[weight.unit].size_bytes for op in ops for weight in weights_of(op))
+
+
 def kv_bytes_per_token(program: Program) -> int:
-    layers = [op for op in program.ops if isinstance(op, Attention)]
-    if program.kv_type == "q8":
-        return sum(2 * (op.k.width + 4 * op.k.width // op.head_dim) for op in layers)
-    return sum(4 * op.k.width for op in layers)
+    total = 0
+    for op in program.ops:
+        if isinstance(op, Attention):
+            values = op.head_dim + round_up(op.head_dim, 16)
+            total += op.k.width // op.head_dim * (values + 8 if program.kv_type == "q8" else 2 * values)
+    return total
 
 
-def check_fits(program: Program, available_bytes: int) -> None:
-    """Refuse now what the system would kill in the middle of a long reply."""
-    fixed, per_token = weight_bytes(program) + WORKING_BYTES, kv_bytes_per_token(program)
-    needed = fixed + per_token * program.context
-    if needed <= available_bytes:
-        return
-    context = (available_bytes - fixed) // max(1, per_token) // 64 * 64
-    remedy = f"Lower the context to -c {context}" if context > 0 else "Convert the model to a smaller type"
-    raise SmolError(
-        f"The model needs {needed / 1e6:,.0f} MB with a context of {program.context:,} tokens, but "
-        f"{available_bytes / 1e6:,.0f} MB of memory is free. {remedy}, or close other programs."
+def kv_bytes(program: Program, n_slots: int) -> int:
+    slots = min(round_up(n_slots, KV_SEGMENT_SLOTS), round_up(program.context, 16))
+    return round_up(slots * kv_bytes_per_token(program), PAGE_BYTES)
+
+
+def buffer_bytes(program: Program, n_tokens: int) -> int:
+    """What a pass over so many tokens works in, if all are scored."""
+    n_chunks = max(
+        (op.route.width // 2 if isinstance(op, Experts) and weight is op.down else 1)
+        * ceil_div(weight.cols, _CHUNK_VALUES)
+        for op in program.ops
+        for weight in weights_of(op)
     )
+    logit_rows = max(1, min(n_tokens, _LOGIT_BYTES // (4 * program.n_vocab)))
+    parts = (4 * n_tokens * program.scratch_width, n_tokens * n_chunks * _CHUNK_BYTES, 4 * logit_rows * program.n_vocab)
+    return sum(round_up(part, PAGE_BYTES) for part in parts)
+
+
+def overhead_bytes(program: Program, threads: int) -> int:
+    """All that is neither weights, the KV cache nor buffers."""
+    n_uses = program.batch * max((op.route.width // 2 for op in program.ops if isinstance(op, Experts)), default=0)
+    per_thread = _THREAD_BYTES + 256 * program.batch + 20 * program.context
+    tables = _OP_BYTES * len(program.ops) + _UNIT_BYTES * len(program.units) + 12 * n_uses
+    return _PROCESS_BYTES + threads * per_thread + tables + 4 * program.n_vocab + 32 * program.context
+
+
+def resident_bytes(program: Program, threads: int) -> int:
+    """With every weight in memory, and the context full."""
+    working = kv_bytes(program, program.context) + buffer_bytes(program, program.batch)
+    return overhead_bytes(program, threads) + weight_bytes(program) + working

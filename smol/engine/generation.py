@@ -84,7 +84,7 @@ class Generator:
                 made = [sampler.choose(scores, penalised, position=len(sequence))]
             sequence += made
             self._cached += sequence[start:-1]
-            yield Trip(made, n_run=len(sequence) - 1 - start)
+            yield Trip(made, len(sequence) - 1 - start, self.executor.traffic())
 
     def _keep_shared_prefix(self, tokens: list[int]) -> int:
         """Cuts the record of the cache to what it shares with `tokens`, and returns that length."""

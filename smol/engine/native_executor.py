@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from smol.devices.link import Link, Request
-from smol.engine.executor import Executor, Scores, Step
+from smol.engine.executor import Executor, Scores, Step, Traffic
 from smol.engine.protocol import decode_scores, encode_model, encode_step, ints
 from smol.engine.step_checks import check_greedy, check_slot, check_step, not_finite_error
 from smol.program import Program
@@ -45,6 +45,15 @@ class NativeExecutor(Executor):
 
     def peak_ram_bytes(self) -> int:
         return int.from_bytes(self.link.call(Request.PEAK_RAM), "little")
+
+    def traffic(self) -> Traffic:
+        if not self.program.paging:
+            return Traffic()
+        return Traffic(*struct.unpack("<d5Q", self.link.call(Request.TRAFFIC, _MODEL)))
+
+    def usage(self) -> Sequence[float]:
+        data = self.link.call(Request.USAGE, _MODEL) if self.program.paging else b""
+        return [count for (count,) in struct.iter_unpack("<f", data)]
 
     def close(self) -> None:
         self.link.close()

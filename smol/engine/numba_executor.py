@@ -9,7 +9,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from smol.engine.executor import Executor, Scores, Step
+from smol.devices.local import ram_bytes
+from smol.engine.executor import Executor, Scores, Step, Traffic
+from smol.engine.footprint import kv_bytes_per_token, weight_bytes
 from smol.engine.scores import summarise
 from smol.engine.step_checks import check_greedy, check_slot, check_step, not_finite_error
 from smol.errors import SmolError
@@ -18,6 +20,8 @@ from smol.formats.repack import is_packed_for
 from smol.formats.spec import Bytes, Floats
 from smol.kernels.jit.compiler import host_isa
 from smol.kernels.jit.interpreter import Batch, Interpreter
+from smol.kernels.jit.paged_interpreter import PagedInterpreter
+from smol.kernels.jit.pager import Pager
 from smol.program import Program
 from smol.reporter import SILENT, Reporter
 
@@ -33,11 +37,17 @@ class NumbaExecutor(Executor):
         self.isa, self.threads, self.program = host_isa(), threads, program
         self._path = path
         self._n_filled = 0
-        file = _map_file(path, program)
+        _check_file(path, program)
+        self._pager = Pager(path, program, lambda: ram_bytes()[1]) if program.paging else None
+        self._most_slots = 0
         try:
             self._parents, self._positions = np.zeros((2, program.context), np.int32)  # By slot.
             with reporter.task("Preparing kernels"):
-                self._interpreter: Interpreter | None = Interpreter(file, program, threads)
+                self._interpreter: Interpreter | None = (
+                    PagedInterpreter(self._pager, program, threads)
+                    if self._pager
+                    else Interpreter(_map_units(path, program), program, threads)
+                )
         except MemoryError as error:
             raise SmolError(
                 f"There is too little memory for a context of {program.context:,} tokens. Lower it with -c."
@@ -85,7 +95,23 @@ class NumbaExecutor(Executor):
 
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
+    def interpreter_ram_bytes(self) -> int:
+        program = self.program
+        resident_bytes = weight_bytes(program) + self._most_slots * kv_bytes_per_token(program)
+        return max(0, self.peak_ram_bytes() - (self._pager.peak_bytes if self._pager else resident_bytes))
+
+    def traffic(self) -> Traffic:
+        if (p := self._pager) is None:
+            return Traffic()
+        return Traffic(p.flash.busy_seconds, p.flash.bytes_read, p.n_uses, p.n_misses, p.scored_bytes, p.n_scored)
+
+    def usage(self) -> Sequence[float]:
+        return self._pager.counts.tolist() if self._pager else ()
+
     def close(self) -> None:
+        if self._pager:
+            self._pager.close()
+            self._pager = None
         self._interpreter = None  # It holds the only references to the mapped file and the caches.
 
     def _open_interpreter(self) -> Interpreter:
@@ -102,6 +128,7 @@ class NumbaExecutor(Executor):
         """Runs a step as it is read, and yields its scored rows in pieces."""
         interpreter, tokens = self._open_interpreter(), np.array(step.tokens, np.intp)
         end = step.start + len(tokens)
+        self._most_slots = max(self._most_slots, end)
         self._n_filled = step.start  # So it stays true if the step fails or is interrupted.
         self._link(step.start, range(step.start - 1, end - 1) if step.parents is None else step.parents)
         for start in range(step.start, end, self.program.batch):
@@ -116,15 +143,19 @@ class NumbaExecutor(Executor):
         self._n_filled = end
 
 
-def _map_file(path: Path, program: Program) -> Bytes:
+def _check_file(path: Path, program: Program) -> None:
     """The kernels check no bounds, so the file must be the one that the program describes."""
     model = ModelFile(path)
     if not is_packed_for(model, PACKED_TARGET):
         raise SmolError(f"{path} is not packed for the Numba executor. Run `smol repack --for {PACKED_TARGET}` on it.")
     if any(unit.offset_bytes + unit.size_bytes > model.size_bytes for unit in program.units):
         raise SmolError(f"{path} is shorter than its program expects. Load the model again.")
+
+
+def _map_units(path: Path, program: Program) -> list[Bytes]:
     try:
         with path.open("rb") as file:
-            return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+            return [data[unit.offset_bytes :][: unit.size_bytes] for unit in program.units]
     except OSError as error:
         raise SmolError(f"Could not map {path}: {error.strerror}. Free some memory, or use a smaller file.") from error

@@ -1,6 +1,5 @@
 """Programs and steps as the native executor reads them: little-endian 32-bit words."""
 
-import os
 import struct
 from collections.abc import Sequence
 from dataclasses import fields
@@ -9,6 +8,7 @@ from typing import get_args
 
 import numpy as np
 
+from smol.devices.link import encode_text
 from smol.engine.executor import Scores, Step
 from smol.program import Buffer, Op, Program, Weight
 
@@ -20,13 +20,12 @@ def ints(*values: int) -> bytes:
 
 
 def encode_model(path: Path, program: Program) -> bytes:
-    name = os.fsencode(path)
-    name += bytes(4 - len(name) % 4)
     parts = [
-        ints(len(name) // 4),
-        name,
+        encode_text(path),
         ints(program.batch, program.context, program.n_vocab, program.kv_type == "q8", program.scratch_width),
+        struct.pack("<f", program.emulated_bytes_per_s),
         _counted([struct.pack("<QQ", unit.offset_bytes, unit.size_bytes) for unit in program.units]),
+        _encode_paging(program),
         _counted([_encode_op(op) for op in program.ops]),
     ]
     return b"".join(parts)
@@ -46,6 +45,14 @@ def decode_scores(data: bytearray, step: Step, n_vocab: int) -> Scores:
     return Scores(rows[:, :k].view(np.int32), rows[:, k:end], rows[:, end:-1], rows[:, -1])
 
 
+def _encode_paging(program: Program) -> bytes:
+    if (p := program.paging) is None:
+        return ints(0)
+    counts = (p.step_bytes, p.slot_bytes, p.n_slots, p.ring_slots, p.n_readers, p.max_guesses)
+    head = struct.pack("<iQQ6if", 1, p.cache_bytes, p.reserve_bytes, *counts, p.decay)
+    return head + ints(len(p.cells), *p.cells) + np.array(p.scores or [0] * len(program.units), "<f4").tobytes()
+
+
 def _encode_op(op: Op) -> bytes:
     """The fields are sorted by type, so an operation needs no code of its own here."""
     buffers, weights, counts, floats = [], [], [], []
@@ -55,7 +62,8 @@ def _encode_op(op: Op) -> bytes:
             if isinstance(item, Buffer):
                 buffers.append(ints(item.offset, item.width))
             elif isinstance(item, Weight):
-                weights.append(struct.pack("<iQiii", item.unit, item.offset_bytes, item.type_id, item.rows, item.cols))
+                shape = ints(item.type_id, item.rows, item.cols, item.piece_rows or item.rows)
+                weights.append(struct.pack("<iQ", item.unit, item.offset_bytes) + shape)
             elif field.type is int:
                 counts.append(ints(item))
             else:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from time import perf_counter
 from typing import Literal, NamedTuple, Self
 
+from smol.engine.executor import Traffic
 from smol.models.tokenizer import Tokenizer
 
 StopReason = Literal["stop", "length", "context"]
@@ -14,6 +15,7 @@ class Trip(NamedTuple):
 
     tokens: list[int]
     n_run: int  # Tokens that the model ran for it.
+    traffic: Traffic  # The totals after it.
 
 
 class Reply:
@@ -31,6 +33,10 @@ class Reply:
         self.stop_reason: StopReason | None = None  # None until the end, and after an error or an interrupt.
         self.prefill_tok_s = 0.0  # Over the prompt tokens that were not cached.
         self.decode_tok_s = 0.0  # The tokens after the first, a stop token too, over the time since the first.
+        # Over the same time:
+        self.flash_bytes_per_token = 0.0
+        self.hit_rate = 1.0  # The share of experts, or of a dense model's pieces, that were in memory.
+        self.flash_busy = 0.0  # The share of the time that the flash was reading.
         self._stream = tokenizer.stream(after=prompt_tokens)
         self._pieces = self._make_pieces(self._timed(trips), tokenizer.stop_ids, max_tokens)
 
@@ -43,13 +49,16 @@ class Reply:
         return self
 
     def _timed(self, trips: Iterator[Trip]) -> Iterator[int]:
-        began, first_at, n_made = perf_counter(), 0.0, 0
+        began, first_at, n_made, first_traffic = perf_counter(), 0.0, 0, Traffic()
         for trip in trips:
             now = perf_counter()
             if n_made:
-                self.decode_tok_s = (n_made + len(trip.tokens) - 1) / (now - first_at)
+                n_decoded, traffic = n_made + len(trip.tokens) - 1, trip.traffic - first_traffic
+                self.decode_tok_s = n_decoded / (now - first_at)
+                self.flash_bytes_per_token, self.hit_rate = traffic.bytes_read / n_decoded, traffic.hit_rate
+                self.flash_busy = min(1.0, traffic.busy_seconds / (now - first_at))
             else:
-                first_at, self.prefill_tok_s = now, trip.n_run / (now - began)
+                first_at, first_traffic, self.prefill_tok_s = now, trip.traffic, trip.n_run / (now - began)
             n_made += len(trip.tokens)
             yield from trip.tokens
 

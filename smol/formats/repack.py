@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,7 +33,7 @@ _READ_BYTES = 8 << 20
 
 
 @dataclass
-class _Unit:
+class PackedUnit:
     name: str
     matrix: int
     size_bytes: int = 0
@@ -52,7 +52,8 @@ def repack(model: ModelFile, path: Path, target: str, *, force: bool = False, re
     if model.target:
         verify(model, reporter)  # Or damaged weights would get fresh checksums.
     _note_transcoding(model, reporter)
-    units, table = _plan_units(model, target)
+    units, placed = plan_units(model.tensors.values(), target)
+    table = [model_file.describe(tensor, place) for tensor, place in placed]
     checksums = np.zeros(len(units), np.uint32)
     metadata = Metadata(model.metadata)
     metadata["general.alignment"] = np.uint32(PAGE_BYTES)
@@ -138,27 +139,27 @@ def _packed_tensor(tensor: Tensor, target: str) -> Tensor:
     return Tensor(tensor.name, tensor.shape, fmt, layout)
 
 
-def _plan_units(model: ModelFile, target: str) -> tuple[list[_Unit], list[dict[str, object]]]:
+def plan_units(tensors: Iterable[Tensor], target: str) -> tuple[list[PackedUnit], list[tuple[Tensor, Place]]]:
     """One unit for each tensor, except that a layer's stacks are regrouped into one unit for each expert."""
-    units: list[_Unit] = []
+    units: list[PackedUnit] = []
     first_units: dict[tuple[str, int], int] = {}
-    table = []
-    for source in model.tensors.values():
+    placed = []
+    for source in tensors:
         tensor = _packed_tensor(source, target)
         stacked = len(tensor.shape) > 2
         name = ".".join(tensor.name.split(".")[:2]) + ".expert" if stacked else tensor.name
         first = first_units.setdefault((name, tensor.n_matrices), len(units))
         if first == len(units):
-            units += [_Unit(f"{name}.{m}" if stacked else name, m) for m in range(tensor.n_matrices)]
+            units += [PackedUnit(f"{name}.{m}" if stacked else name, m) for m in range(tensor.n_matrices)]
         offset = round_up(units[first].size_bytes, _CACHE_LINE_BYTES)
         for unit in units[first : first + tensor.n_matrices]:
             unit.tensors.append((tensor, offset))
             unit.size_bytes = offset + tensor.matrix_bytes
-        table.append(model_file.describe(tensor, Place(first, offset, stacked)))
-    return units, table
+        placed.append((tensor, Place(first, offset, stacked)))
+    return units, placed
 
 
-def _unit_pieces(model: ModelFile, unit: _Unit, pool: ThreadPoolExecutor) -> Iterator[Bytes]:
+def _unit_pieces(model: ModelFile, unit: PackedUnit, pool: ThreadPoolExecutor) -> Iterator[Bytes]:
     def pack(tensor: Tensor, rows: range, gap: int) -> Bytes:
         source = model.tensors[tensor.name]
         stock = model.read_stock(source, unit.matrix, rows)

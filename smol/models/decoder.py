@@ -1,5 +1,6 @@
 """The program of a pre-norm transformer decoder, which architectures share and configure."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,25 @@ def read_decoder_config(metadata: Metadata) -> DecoderConfig:
         n_experts=n_experts,
         n_experts_used=n_experts_used,
     )
+
+
+def decoder_shapes(config: DecoderConfig, n_vocab: int, *, tied: bool) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The tensors that every decoder of this configuration has."""
+    dim, ffn_dim = config.dim, config.ffn_dim
+    q_dim, kv_dim = config.n_heads * config.head_dim, config.n_kv_heads * config.head_dim
+    layer: dict[str, tuple[int, ...]] = {"attn_norm": (dim,), "attn_q": (q_dim, dim), "attn_k": (kv_dim, dim)}
+    layer |= {"attn_v": (kv_dim, dim), "attn_output": (dim, q_dim), "ffn_norm": (dim,)}
+    feed_forward = {"ffn_gate": (ffn_dim, dim), "ffn_up": (ffn_dim, dim), "ffn_down": (dim, ffn_dim)}
+    if config.n_experts:
+        layer["ffn_gate_inp"] = (config.n_experts, dim)
+        layer |= {f"{name}_exps": (config.n_experts, *shape) for name, shape in feed_forward.items()}
+    else:
+        layer |= feed_forward
+    yield "token_embd.weight", (n_vocab, dim)
+    yield from ((f"blk.{i}.{name}.weight", shape) for i in range(config.n_layers) for name, shape in layer.items())
+    yield "output_norm.weight", (dim,)
+    if not tied:
+        yield "output.weight", (n_vocab, dim)
 
 
 def build_decoder(model: ModelFile, config: DecoderConfig, context: int, kv_type: KvType) -> Program:

@@ -32,7 +32,7 @@ class _UnreachableError(SmolError):
 def download_checkpoint(repo_id: str, reporter: Reporter = SILENT) -> Path:
     """The checkpoint's folder. The weights come last, once the small files show that smol can use them."""
     repo = _Repo(repo_id, reporter)
-    folder = repo.require("config.json", "Give the id of a model's checkpoint, or download a GGUF file of it.").parent
+    folder = repo.config_folder()
     config, _ = read_config(folder)
     repo.revision = folder.name  # One commit for all files, even if the repository changes meanwhile.
     repo.require("tokenizer.json", "Use a GGUF file of the model.")
@@ -49,12 +49,20 @@ def download_checkpoint(repo_id: str, reporter: Reporter = SILENT) -> Path:
     return folder
 
 
+def download_config(repo_id: str, reporter: Reporter = SILENT) -> Path:
+    """A folder that holds the checkpoint's config.json."""
+    return _Repo(repo_id, reporter).config_folder()
+
+
 class _Repo:
     def __init__(self, repo_id: str, reporter: Reporter) -> None:
         self.repo_id = repo_id
         self.reporter = reporter
         self.revision: str | None = None
         self.unreachable: _UnreachableError | None = None
+
+    def config_folder(self) -> Path:
+        return self.require("config.json", "Give the id of a model's checkpoint, or download a GGUF file of it.").parent
 
     def require(self, name: str, remedy: str) -> Path:
         if path := self.find(name):

@@ -1,5 +1,7 @@
 """The model families that smol knows."""
 
+from dataclasses import replace
+
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile
@@ -22,6 +24,12 @@ def decoder_config(metadata: Metadata) -> DecoderConfig:
     return architecture_named(metadata.text("general.architecture")).decoder_config(metadata)
 
 
-def build_program(model: ModelFile, context: int, kv_type: KvType = "f16") -> Program:
+def build_program(model: ModelFile, context: int, kv_type: KvType = "f16", experts: int | None = None) -> Program:
     """Refuses a model with a missing, misshapen or unknown tensor. Only a packed file's program can be run."""
-    return build_decoder(model, decoder_config(model.metadata), context, kv_type)
+    config = decoder_config(model.metadata)
+    if experts is not None:
+        if experts > config.n_experts:
+            have = f"has {config.n_experts} experts. Give up to that" if config.n_experts else "is dense. Leave it out"
+            raise SmolError(f"--experts cannot be {experts}, as this model {have}.")
+        config = replace(config, n_experts_used=experts)
+    return build_decoder(model, config, context, kv_type)

@@ -27,6 +27,7 @@ class Quality:
     bits_per_byte: float | None = None
     kl: float | None = None  # KL(reference || model), in nats a token.
     top_agreement: float | None = None  # The share of positions where both prefer the same token.
+    bytes_per_token: float | None = None  # What the scored tokens would read, if decoded one at a time.
 
 
 def split_chunks(tokens: Sequence[int], tokenizer: Tokenizer, size: int, limit: int | None) -> list[list[int]]:
@@ -53,6 +54,7 @@ def measure_quality(
     reporter: Reporter,
 ) -> Quality:
     max_rows = max(1, min(_MAX_ROWS, _MAX_LOGITS // executor.program.n_vocab)) if reference else _MAX_ROWS
+    before = executor.traffic()
     losses: list[float] = []
     n_bytes, divergence, n_agreed = 0, 0.0, 0
     with reporter.task("Scoring", sum(len(chunk) - 1 for chunk in chunks)) as advance:
@@ -74,6 +76,7 @@ def measure_quality(
         bits_per_byte=sum(losses) / math.log(2) / max(1, n_bytes),
         kl=max(0.0, divergence / n) if reference else None,
         top_agreement=n_agreed / n if reference else None,
+        bytes_per_token=(executor.traffic() - before).scored_bytes / n,
     )
 
 

@@ -30,6 +30,10 @@ class Device(TypedDict):
 class Settings(TypedDict):
     threads: int
     kv: str
+    ram_bytes: int | None
+    flash_bytes_per_s: float | None
+    experts: int | None
+    route_bias: float
     n_prefill: int
     n_decode: int
     depth: int
@@ -59,11 +63,16 @@ class Record(TypedDict):
     decode_tok_s: float | None
     decode_tok_s_stdev: float | None
     peak_ram_bytes: int
+    interpreter_ram_bytes: int
     flash_bytes_per_token: float
+    hit_rate: float | None
+    flash_busy: float | None
     emulated: bool
     perplexity: float | None
     perplexity_error: float | None
     bits_per_byte: float | None
+    lossless_perplexity: float | None
+    lossy_bytes_saved: float | None
     against: str | None
     against_sha256: str | None
     kl: float | None

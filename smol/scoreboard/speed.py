@@ -12,10 +12,13 @@ from smol.reporter import Reporter
 
 @dataclass(frozen=True)
 class Rate:
-    """Tokens a second over the repeats. Both are None for a test that was skipped."""
+    """Tokens a second over the repeats. All are None for a test that was skipped."""
 
     mean: float | None = None
     stdev: float | None = None
+    bytes_per_token: float | None = None
+    hit_rate: float | None = None
+    flash_busy: float | None = None
 
 
 def measure_speed(
@@ -46,6 +49,7 @@ def _rate(executor: Executor, steps: Sequence[Step], repeats: int, advance: Call
         return Rate()
     executor.step(steps[0])  # The warm-up: loading and compiling are not timed.
     n_tokens = sum(len(step.tokens) for step in steps)
+    before, began = executor.traffic(), time.perf_counter()
     rates = []
     for _ in range(repeats):
         started = time.perf_counter()
@@ -53,4 +57,11 @@ def _rate(executor: Executor, steps: Sequence[Step], repeats: int, advance: Call
             executor.step(step)
         rates.append(n_tokens / (time.perf_counter() - started))
         advance(n_tokens)
-    return Rate(statistics.fmean(rates), statistics.stdev(rates) if repeats > 1 else 0.0)
+    traffic = executor.traffic() - before
+    return Rate(
+        mean=statistics.fmean(rates),
+        stdev=statistics.stdev(rates) if repeats > 1 else 0.0,
+        bytes_per_token=traffic.bytes_read / (repeats * n_tokens),
+        hit_rate=traffic.hit_rate,
+        flash_busy=min(1.0, traffic.busy_seconds / (time.perf_counter() - began)),
+    )

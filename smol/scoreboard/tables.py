@@ -3,8 +3,9 @@
 from collections.abc import Iterable
 
 from smol.scoreboard.records import Record
+from smol.sizes import show_size
 
-HEADINGS = ("model", "run", "text", "bits", "RAM MB", "prefill", "decode", "ppl", "bits/B", "KL")
+HEADINGS = ("model", "run", "text", "bits", "RAM MB", "read MB", "prefill", "decode", "ppl", "bits/B", "KL")
 N_TEXT_COLUMNS = 3
 
 
@@ -26,14 +27,19 @@ def _row(record: Record) -> tuple[str, ...]:
     for letter, count in (("p", options["n_prefill"]), ("n", options["n_decode"]), ("d", options["depth"])):
         run += [f"{letter}{count}"] if count else []
     run += [] if options["kv"] == "f16" else [f"kv-{options['kv']}"]
+    for name, size in (("ram", options["ram_bytes"]), ("flash", options["flash_bytes_per_s"])):
+        run += [f"{name}-{show_size(size)}"] if size else []
+    for name, dial in (("experts", options["experts"]), ("bias", options["route_bias"])):
+        run += [f"{name}-{dial:g}"] if dial else []
     return (
         record["model"],
         " ".join(run),
         f"{record['text']} {options['chunks']}x{options['context']}" if options["chunks"] else "-",
         _figure(record["bits_per_weight"], 2),
         _figure(record["peak_ram_bytes"] / 1e6, 0),
+        _figure(record["flash_bytes_per_token"] / 1e6 or None, 1),
         _figure(record["prefill_tok_s"], 1),
-        _figure(record["decode_tok_s"], 1),
+        _figure(record["decode_tok_s"], 2),
         _figure(record["perplexity"], 2),
         _figure(record["bits_per_byte"], 3),
         _figure(record["kl"], 4),

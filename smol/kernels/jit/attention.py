@@ -1,5 +1,6 @@
 """One layer's KV cache, and attention over it along each token's path of ancestors."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from smol.formats.spec import Floats, round_up
 from smol.kernels.jit.compiler import helper, kernel, parallel_kernel
 from smol.kernels.jit.lanes import LANES, load, load_floats, multiply_add, store, sum_lanes, zeros
+from smol.kernels.jit.region import Region
 from smol.kernels.jit.rowwise import exp, int8_scale, to_int8
 from smol.program import KvType
 
@@ -21,8 +23,11 @@ class KvCache:
     def __init__(self, kv_type: KvType, n_heads: int, context: int, head_dim: int) -> None:
         shape = (2, n_heads, context, round_up(head_dim, _STRIDE))  # Keys, then values.
         self._head_dim = head_dim
-        self._entries = np.zeros(shape, np.int8 if kv_type == "q8" else np.uint16)  # Numba has no float16.
-        self._scales = np.ones(shape[:3], np.float32)
+        kind = np.dtype(np.int8 if kv_type == "q8" else np.uint16)  # Numba has no float16.
+        self.slot_bytes = 2 * n_heads * (shape[3] * kind.itemsize + 4)
+        # Regions, so that a short context holds little memory.
+        self._entries = np.ndarray(shape, kind, Region(math.prod(shape) * kind.itemsize).data.data)
+        self._scales = np.ndarray(shape[:3], np.float32, Region(4 * math.prod(shape[:3])).data.data)
 
     def store(self, k: Floats, v: Floats, start: int) -> None:
         for entries, scales, rows in zip(self._entries, self._scales, (k, v), strict=True):
@@ -30,6 +35,7 @@ class KvCache:
             if entries.dtype == np.int8:
                 _store_q8(entries, scales, heads, start)
             else:
+                scales[:, start : start + len(rows)] = 1
                 entries.view(np.float16)[:, start : start + len(rows), : self._head_dim] = heads.swapaxes(0, 1)
 
     def move(self, sources: Slots, start: int) -> None:

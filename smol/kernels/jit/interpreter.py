@@ -15,6 +15,7 @@ from smol.kernels.jit import rowwise
 from smol.kernels.jit.attention import KvCache, Slots
 from smol.kernels.jit.compiler import use_threads
 from smol.kernels.jit.matmul import Matrices
+from smol.kernels.jit.region import Region
 from smol.kernels.jit.tiles import MAX_TOKENS
 from smol.program import Buffer, Program, Weight
 
@@ -31,10 +32,11 @@ class Batch:
 class Interpreter:
     """Holds the scratch and the KV caches. Making one compiles the kernels that its program needs, and no others."""
 
-    def __init__(self, file: Bytes, program: Program, threads: int) -> None:
+    def __init__(self, units: list[Bytes], program: Program, threads: int) -> None:
         self._program, self._threads = program, threads
-        self._units = [file[unit.offset_bytes :][: unit.size_bytes] for unit in program.units]
-        self._scratch = np.zeros(program.scratch_width * program.batch, np.float32)
+        self._units = units
+        self._scratch = Region(4 * program.scratch_width * program.batch)
+        self._floats: Floats = self._scratch.data.view(np.float32)
         self._matrices: dict[Weight, Matrices] = {}
         self._caches = {
             op.cache: KvCache(program.kv_type, op.k.width // op.head_dim, program.context, op.head_dim)
@@ -106,8 +108,8 @@ class Interpreter:
 
     def _rows(self, buffer: Buffer) -> Floats:
         """[tokens that are still running, width]"""
-        start, width = buffer.offset * self._program.batch, buffer.width
-        return self._scratch[start + self._first_row * width : start + self._end_row * width].reshape(-1, width)
+        start, width = buffer.offset * self._end_row, buffer.width
+        return self._floats[start + self._first_row * width : start + self._end_row * width].reshape(-1, width)
 
     def _vector(self, weight: Weight) -> Floats:
         return np.frombuffer(self._units[weight.unit].data, np.float32, weight.cols, weight.offset_bytes)
@@ -153,10 +155,13 @@ class Interpreter:
         if not len(tokens):
             return np.zeros((0, table.cols), np.float32)
         fmt = FORMATS_BY_ID[table.type_id]
-        data = self._units[table.unit][table.offset_bytes :][: INTERLEAVED.size_bytes(fmt, table.rows, table.cols)]
-        tiles = data.reshape(-1, INTERLEAVED.size_bytes(fmt, TILE_ROWS, table.cols))[tokens // TILE_ROWS]
-        stock = INTERLEAVED.unpack(fmt, tiles.reshape(-1), len(tokens) * TILE_ROWS, table.cols)
+        tiles = self._tiles(table, tokens // TILE_ROWS, INTERLEAVED.size_bytes(fmt, TILE_ROWS, table.cols))
+        stock = INTERLEAVED.unpack(fmt, tiles, len(tokens) * TILE_ROWS, table.cols)
         return fmt.decode(stock[np.arange(len(tokens)) * TILE_ROWS + tokens % TILE_ROWS], table.cols)
+
+    def _tiles(self, table: Weight, tiles: NDArray[np.intp], tile_bytes: int) -> Bytes:
+        data = self._units[table.unit][table.offset_bytes :][: -(-table.rows // TILE_ROWS) * tile_bytes]
+        return data.reshape(-1, tile_bytes)[tiles].reshape(-1)
 
     def _head(self, first_row: int) -> Floats:
         op = self._program.ops[-1]

@@ -52,9 +52,9 @@ static void scale_each(float *restrict row, const float *restrict scales, int n)
 static void score_keys(const Job *job, const Group *g) {
     const KvCache *cache = job->cache;
     const int dim = job->layer->head_dim;
-    for (int first = 0; first < g->n_slots; first += SEGMENT_SLOTS) {
+    for (int first = 0; first < g->n_slots; first += cache->segment_slots) {
         const KvSegment segment = kv_segment(cache, job->layer, g->head, first);
-        const int width = MIN(SEGMENT_SLOTS, ROUND_UP(g->n_slots - first, TILE_ROWS));
+        const int width = MIN(cache->segment_slots, ROUND_UP(g->n_slots - first, TILE_ROWS));
         float *rows[MAX_QUERIES];
         for (int i = 0; i < g->n; i++) rows[i] = memset(g->scores[i] + first, 0, width * sizeof(float));
         FloatTiles keys = {segment.keys, cache->element, TILE_ROWS, (size_t)dim * TILE_ROWS, dim, width,
@@ -85,9 +85,9 @@ static void mix_values(const Job *job, const Group *g) {
     const KvCache *cache = job->cache;
     const int width = padded_dim(job->layer);
     for (int i = 0; i < g->n; i++) memset(g->sums[i], 0, width * sizeof(float));
-    for (int first = 0; first < g->n_slots; first += SEGMENT_SLOTS) {
+    for (int first = 0; first < g->n_slots; first += cache->segment_slots) {
         const KvSegment segment = kv_segment(cache, job->layer, g->head, first);
-        const int depth = MIN(SEGMENT_SLOTS, g->n_slots - first);
+        const int depth = MIN(cache->segment_slots, g->n_slots - first);
         const float *rows[MAX_QUERIES];
         for (int i = 0; i < g->n; i++) {
             rows[i] = g->scores[i] + first;

@@ -1,7 +1,5 @@
 #include "kv_cache.h"
 
-#include "memory.h"
-
 enum { MAX_HEAD_DIM = 2048 };
 
 static size_t head_slot_bytes(const KvCache *cache, const KvLayer *layer) {
@@ -11,6 +9,7 @@ static size_t head_slot_bytes(const KvCache *cache, const KvLayer *layer) {
 
 KvCache new_kv_cache(const Kernels *kernels, const Program *program) {
     KvCache cache = {kernels, program->kv_element, .capacity = ROUND_UP(program->context, TILE_ROWS)};
+    cache.segment_slots = program->is_paged ? PAGED_SEGMENT_SLOTS : SEGMENT_SLOTS;
     cache.layers = allocate(program->n_ops * sizeof(KvLayer));
     uint64_t slot_bytes = 0;
     for (const Op *op = program->ops; op < program->ops + program->n_ops; op++) {
@@ -23,29 +22,34 @@ KvCache new_kv_cache(const Kernels *kernels, const Program *program) {
     }
     REQUIRE(slot_bytes <= UINT32_MAX);
     cache.slot_bytes = slot_bytes;
-    cache.data = allocate(slot_bytes * cache.capacity);
+    cache.memory = new_region(slot_bytes * cache.capacity, !program->is_paged);
     cache.parents = allocate(cache.capacity * sizeof(int));
     cache.positions = allocate(cache.capacity * sizeof(int));
     return cache;
 }
 
+uint64_t kv_bytes(const KvCache *cache, int n_slots) {
+    return (uint64_t)MIN(ROUND_UP(n_slots, cache->segment_slots), cache->capacity) * cache->slot_bytes;
+}
+
 KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot) {
-    const size_t first = slot / SEGMENT_SLOTS * SEGMENT_SLOTS, n = MIN(SEGMENT_SLOTS, cache->capacity - first);
+    const int first = slot - slot % cache->segment_slots;
+    const size_t n = MIN(cache->segment_slots, cache->capacity - first);
     const size_t size = element_bytes(cache->element);
     const size_t earlier_heads = layer->offset + head * head_slot_bytes(cache, layer);
-    uint8_t *keys = cache->data + first * cache->slot_bytes + n * earlier_heads;
+    uint8_t *keys = cache->memory.data + first * cache->slot_bytes + n * earlier_heads;
     uint8_t *values = keys + n * layer->head_dim * size;
     float *scales = (float *)(values + n * padded_dim(layer) * size);
     return (KvSegment){keys, values, scales, scales + n};
 }
 
 static uint8_t *key_at(const KvCache *cache, const KvLayer *layer, KvSegment segment, int slot) {
-    const int i = slot % SEGMENT_SLOTS;
+    const int i = slot % cache->segment_slots;
     return segment.keys + (i / TILE_ROWS * TILE_ROWS * layer->head_dim + i % TILE_ROWS) * element_bytes(cache->element);
 }
 
 static uint8_t *value_at(const KvCache *cache, const KvLayer *layer, KvSegment segment, int slot) {
-    return segment.values + slot % SEGMENT_SLOTS * padded_dim(layer) * element_bytes(cache->element);
+    return segment.values + slot % cache->segment_slots * padded_dim(layer) * element_bytes(cache->element);
 }
 
 /* Copies a key whose elements are `step` apart into its tile. */
@@ -64,8 +68,8 @@ void kv_store(const KvCache *cache, const KvLayer *layer, int head, int slot, co
     float value_scale = cache->kernels->narrow(value_at(cache, layer, segment, slot), value, dim, cache->element);
     put_key(cache->element, key_at(cache, layer, segment, slot), narrowed, 1, dim);
     if (cache->element != I8) return;
-    segment.key_scales[slot % SEGMENT_SLOTS] = key_scale;
-    segment.value_scales[slot % SEGMENT_SLOTS] = value_scale;
+    segment.key_scales[slot % cache->segment_slots] = key_scale;
+    segment.value_scales[slot % cache->segment_slots] = value_scale;
 }
 
 static void move_slot(const KvCache *cache, int to, int from) {
@@ -77,8 +81,9 @@ static void move_slot(const KvCache *cache, int to, int from) {
             memcpy(value_at(cache, layer, target, to), value_at(cache, layer, source, from),
                    (size_t)padded_dim(layer) * element_bytes(cache->element));
             if (cache->element != I8) continue;
-            target.key_scales[to % SEGMENT_SLOTS] = source.key_scales[from % SEGMENT_SLOTS];
-            target.value_scales[to % SEGMENT_SLOTS] = source.value_scales[from % SEGMENT_SLOTS];
+            const int i = to % cache->segment_slots, j = from % cache->segment_slots;
+            target.key_scales[i] = source.key_scales[j];
+            target.value_scales[i] = source.value_scales[j];
         }
 }
 

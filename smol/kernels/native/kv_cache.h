@@ -2,10 +2,12 @@
 #pragma once
 
 #include "kernels.h"
+#include "memory.h"
 #include "program.h"
 
-/* Memory is laid out a segment of slots at a time, over all layers, so a short context touches only its start. */
-enum { SEGMENT_SLOTS = 256 };
+/* Memory is laid out a segment of slots at a time, over all layers, so a short context touches only its start.
+   Long segments are faster to read, but short ones leave more to a pager. */
+enum { SEGMENT_SLOTS = 256, PAGED_SEGMENT_SLOTS = 32 };
 
 typedef struct {
     int n_heads, head_dim;
@@ -15,10 +17,10 @@ typedef struct {
 typedef struct {
     const Kernels *kernels;
     Element element;
-    int capacity, n_layers, n_filled;
+    int capacity, segment_slots, n_layers, n_filled;
     KvLayer *layers;
     size_t slot_bytes;
-    uint8_t *data;
+    Region memory;
     int *parents, *positions; /* For each slot. Where position == slot, every earlier slot is an ancestor. */
 } KvCache;
 
@@ -32,6 +34,9 @@ typedef struct {
 INLINE int padded_dim(const KvLayer *layer) { return ROUND_UP(layer->head_dim, TILE_ROWS); }
 
 KvCache new_kv_cache(const Kernels *kernels, const Program *program);
+
+/* The memory that the first `n_slots` touch. */
+uint64_t kv_bytes(const KvCache *cache, int n_slots);
 
 /* The segment that holds `slot`. */
 KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot);

@@ -4,10 +4,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "memory.h"
-#include "pool.h"
+#include "probe.h"
+#include "system.h"
 
-enum { N_MODELS = 2 /* A target and its draft. */ };
+enum { N_MODELS = 2 /* A target and its draft. */, GUARD_MILLISECONDS = 500 };
+
+static Model *models[N_MODELS];
 
 static const char MAGIC[8] = {0x7f, 's', 'm', 'o', 'l', '\r', '\n', 0x1a};
 
@@ -18,12 +20,40 @@ static void serve_sync(Request *request) {
     send_frame(DATA, &(uint32_t){PROTOCOL_VERSION}, 4);
 }
 
+static void serve_system(void) {
+    const SystemMemory memory = system_memory();
+    send_frame(DATA, (uint64_t[]){memory.total, memory.available, usable_cores()}, 24);
+}
+
+static void serve_traffic(const Pager *pager) {
+    const FlashUse use = flash_use();
+    const Hits hits = pager->expert_hits.n_uses ? pager->expert_hits : pager->dense_hits;
+    send_frame(DATA, &use.busy_seconds, 8);
+    send_frame(DATA, (uint64_t[]){use.bytes, hits.n_uses, hits.n_misses, pager->scored_bytes, pager->n_scored}, 40);
+}
+
+/* Until a request comes, pagers fill their caches, and then watch the system's memory. */
+static void use_idle_time(void) {
+    for (bool is_warming = true; !request_waits(is_warming ? 0 : GUARD_MILLISECONDS);) {
+        bool has_pager = is_warming = false;
+        for (int i = 0; i < N_MODELS; i++) {
+            if (!models[i] || !models[i]->pager) continue;
+            has_pager = true;
+            guard_memory(models[i]->pager);
+            is_warming |= warm_up(models[i]->pager);
+        }
+        if (!has_pager) return;
+    }
+}
+
 static ReplyKind serve_model(const Kernels *kernels, Request *request) {
-    static Model *models[N_MODELS];
     const int index = take_int(request, 0, N_MODELS - 1);
     REQUIRE((request->kind == LOAD_MODEL) == !models[index]);
     Model *model = models[index];
+    REQUIRE(request->kind < TRAFFIC || model->pager);
     switch (request->kind) {
+    case TRAFFIC: serve_traffic(model->pager); return DONE;
+    case USAGE: send_frame(DATA, model->pager->counts, model->program.n_units * sizeof(float)); return DONE;
     case LOAD_MODEL: models[index] = load_model(kernels, request); return DONE;
     case KEEP: kv_keep(&model->cache, take_int(request, 0, model->cache.n_filled - 1)); return DONE;
     case STEP: return serve_step(model, request);
@@ -41,8 +71,9 @@ int main(int argc, char **argv) {
     }
     const Kernels *kernels = choose_kernels(argc > 2 ? argv[2] : "");
     for (bool started = false;;) {
+        use_idle_time();
         Request request = next_request();
-        REQUIRE(request.kind <= BANDWIDTH && (started || request.kind == SYNC));
+        REQUIRE(request.kind <= USAGE && (started || request.kind == SYNC));
         ReplyKind ending = DONE;
         switch (request.kind) {
         case SYNC:
@@ -54,6 +85,8 @@ int main(int argc, char **argv) {
             break;
         case PEAK_RAM: send_frame(DATA, &(uint64_t){peak_ram_bytes()}, 8); break;
         case BANDWIDTH: send_frame(DATA, &(double){measure_bandwidth(kernels, take_u64(&request))}, 8); break;
+        case SYSTEM: serve_system(); break;
+        case PROBE_FLASH: serve_flash_probe(&request); break;
         default: ending = serve_model(kernels, &request);
         }
         send_header(ending, 0);

@@ -1,6 +1,5 @@
 #include "matmul.h"
 
-#include "memory.h"
 #include "pool.h"
 
 enum {
@@ -12,8 +11,8 @@ enum {
 typedef struct {
     const Multiplier *multiplier;
     const Product *products;
-    Buffer x;
-    int n_rows, block;
+    Input *input;
+    int block;
     bool use_gates, use_matrices;
     Ending ending;
     float scale;
@@ -26,20 +25,26 @@ Multiplier new_multiplier(const Kernels *kernels, const Program *program) {
     for (const Op *op = program->ops; op < program->ops + program->n_ops; op++)
         for (int i = 0; i < op->n_weights; i++) {
             uint64_t rows_per_token = op->kind == EXPERTS && i == 2 ? op->buffers[2].width / 2 : 1;
-            n_chunks = MAX(n_chunks, rows_per_token * program->batch * CEIL_DIV(op->weights[i].matrix.cols, CHUNK));
+            n_chunks = MAX(n_chunks, rows_per_token * CEIL_DIV(op->weights[i].matrix.cols, CHUNK));
         }
     size_t workspace_bytes = PANEL_BYTES + 2 * sums_length(program->batch) * sizeof(float);
-    return (Multiplier){kernels, allocate(n_chunks * sizeof(Chunk)), allocate(workspace_bytes * pool_threads()),
-                        workspace_bytes, program->batch};
+    const uint64_t token_bytes = n_chunks * sizeof(Chunk);
+    return (Multiplier){kernels, new_region(token_bytes * program->batch, !program->is_paged), token_bytes,
+                        allocate(workspace_bytes * pool_threads()), workspace_bytes, program->batch};
 }
+
+static Chunk *row_chunks(const Multiplier *m, int row) { return (Chunk *)m->chunks.data + row; }
 
 /* Chunk c of row r is chunks[c * n_rows + r], so a panel meets its tokens in the order of memory. */
 static void quantize_rows(const void *pointer, int first, int stop, int thread) {
     (void)thread;
     const Job *job = pointer;
     const Multiplier *m = job->multiplier;
-    for (int row = first; row < stop; row++)
-        m->kernels->quantize(m->chunks + row, job->n_rows, buffer_row(job->x, row), job->x.width, job->block);
+    const Input *in = job->input;
+    for (int i = first; i < stop; i++) {
+        const int row = in->listed ? in->listed[i] : i;
+        m->kernels->quantize(row_chunks(m, row), in->n_rows, buffer_row(in->x, row), in->x.width, job->block);
+    }
 }
 
 static void sum_float_tiles(const Kernels *kernels, const Matrix *m, int tile, int n_tiles, const void *const *xs,
@@ -67,9 +72,9 @@ static void sum_tiles(const Job *job, const Matrix *m, int tile, int n_tiles, co
     if (!m->block)
         sum_float_tiles(kernels, m, tile, n_tiles, xs, n, sums);
     else if (n >= MIN_GEMM_TOKENS)
-        blocks->gemm(m, tile, xs, n, job->n_rows, sums, panel);
+        blocks->gemm(m, tile, xs, n, job->input->n_rows, sums, panel);
     else
-        for (int t = 0; t < n; t++) blocks->gemv(m, tile, n_tiles, xs[t], job->n_rows, sums + t * PANEL_ROWS);
+        for (int t = 0; t < n; t++) blocks->gemv(m, tile, n_tiles, xs[t], job->input->n_rows, sums + t * PANEL_ROWS);
 }
 
 static void run_rows(const Job *job, const Product *p, int first, int stop, int thread) {
@@ -80,7 +85,7 @@ static void run_rows(const Job *job, const Product *p, int first, int stop, int 
     float *outs[MAX_BATCH];
     for (int t = 0; t < p->n; t++) {
         int row = p->from ? p->from[t] : t;
-        xs[t] = job->block ? (void *)(m->chunks + row) : buffer_row(job->x, row);
+        xs[t] = job->block ? (void *)row_chunks(m, row) : buffer_row(job->input->x, row);
         outs[t] = buffer_row(p->out, p->to ? p->to[t] : t);
     }
     for (int t = p->n; t < p->n + MAX_TOKEN_GROUP; t++) xs[t] = xs[p->n - 1];
@@ -110,19 +115,23 @@ static void run_panels(const void *pointer, int first, int stop, int thread) {
 static void run_job(Job job, int n_products) {
     const Matrix *sample = job.use_matrices ? &job.products->matrix : &job.products->gate;
     job.block = sample->block;
-    if (job.block) pool_run(quantize_rows, &job, job.n_rows, CEIL_DIV(QUANTIZE_GRAIN, job.x.width));
+    Input *in = job.input;
+    if (job.block && job.block != in->block) {
+        pool_run(quantize_rows, &job, in->listed ? in->n_listed : in->n_rows, CEIL_DIV(QUANTIZE_GRAIN, in->x.width));
+        in->block = job.block;
+    }
     int n_items = 0;
     for (int i = 0; i < n_products; i++) n_items += n_panels(&job.products[i].matrix);
     const size_t panel_bytes = PANEL_ROWS / TILE_ROWS * sample->tile_bytes;
     pool_run(run_panels, &job, n_items, (int)CEIL_DIV(GEMV_GRAIN_BYTES, panel_bytes * job.products->n));
 }
 
-void multiply(const Multiplier *multiplier, const Product *products, int n_products, Buffer x, int n_rows,
-              Ending ending, float scale) {
-    Job job = {multiplier, products, x, n_rows, 0, ending == GATE, true, ending, scale};
-    if (ending == GATE && products->gate.block != products->matrix.block) {
+void multiply(const Multiplier *multiplier, const Product *products, int n_products, Input *x, Ending ending,
+              float scale) {
+    Job job = {multiplier, products, x, 0, ending == GATE && products->gate.data, true, ending, scale};
+    if (job.use_gates && products->gate.block != products->matrix.block) {
         /* They need different activations, so the gates go first, into the output. */
-        run_job((Job){multiplier, products, x, n_rows, 0, true, false, STORE, 1}, n_products);
+        run_job((Job){multiplier, products, x, 0, true, false, STORE, 1}, n_products);
         job.use_gates = false;
     }
     run_job(job, n_products);

@@ -1,12 +1,21 @@
-/* Getting memory, and measuring it. */
+/* Getting memory, and giving it back. */
 #pragma once
 
-#include "kernels.h"
+#include "base.h"
+
+enum { PAGE = 16 << 10 /* The largest that a supported system uses. */, HUGE_PAGE = 2 << 20 };
 
 /* Zeroed, aligned to a cache line, and held until the process ends. Pages cost nothing until they are touched. */
 void *allocate(uint64_t size);
 
-uint64_t peak_ram_bytes(void);
+/* Pages of which only the first `used` bytes may be touched. */
+typedef struct {
+    uint8_t *data;
+    uint64_t used;
+} Region;
 
-/* The bytes a second that all threads sustain over `size` bytes, with the best number of streams. */
-double measure_bandwidth(const Kernels *kernels, uint64_t size);
+/* Huge pages are faster, but one touch takes a whole one. They never reach past `size`. */
+Region new_region(uint64_t size, bool huge);
+
+/* Gives back the pages past `size`, if there are any. Returns the size in whole pages. */
+uint64_t use_region(Region *region, uint64_t size);

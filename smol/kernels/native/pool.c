@@ -1,7 +1,6 @@
 /* A job waits for its items, not for the threads, so a thread that the system has put aside delays nothing. */
 #include "pool.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <time.h>
@@ -114,16 +113,20 @@ static void *worker(void *number) {
     return NULL;
 }
 
-void pool_start(int count) {
-    n_threads = count;
+pthread_t start_thread(void *(*run)(void *), void *argument) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    for (intptr_t i = 1; i < count; i++) {
-        pthread_t id;
-        if (pthread_create(&id, &attributes, worker, (void *)i))
-            fail("The system refused to start %d threads. Ask for fewer with -t.", count);
-    }
+    pthread_t id;
+    if (pthread_create(&id, &attributes, run, argument))
+        fail("The system refused to start a thread. Ask for fewer with -t.");
+    pthread_attr_destroy(&attributes);
+    return id;
+}
+
+void pool_start(int count) {
+    n_threads = count;
+    for (intptr_t i = 1; i < count; i++) start_thread(worker, (void *)i);
 }
 
 int pool_threads(void) { return n_threads; }

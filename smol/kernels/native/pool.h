@@ -3,10 +3,15 @@
 
 #include "base.h"
 
+#include <pthread.h>
+
 enum { MAX_THREADS = 256 };
 
 /* Does items [first, stop) of a job. The caller is thread 0. */
 typedef void (*Task)(const void *job, int first, int stop, int thread);
+
+/* With a small stack. Fails if the system refuses. */
+pthread_t start_thread(void *(*run)(void *), void *argument);
 
 void pool_start(int n_threads);
 int pool_threads(void);

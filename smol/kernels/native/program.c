@@ -1,14 +1,16 @@
 #include "program.h"
 
 #include "memory.h"
+#include "reads.h"
 
-static Op take_op(Request *request, const Program *program, float *scratch, int scratch_width) {
+static void *copy_words(const void *words, int n) { return memcpy(allocate(4 * (uint64_t)n), words, 4 * (size_t)n); }
+
+static Op take_op(Request *request, const Program *program) {
     Op op = {.kind = (OpKind)take_int(request, EMBED, LOGITS)};
     op.n_buffers = take_int(request, 0, MAX_BUFFERS);
     for (int i = 0; i < op.n_buffers; i++) {
-        int offset = take_int(request, 0, scratch_width);
-        op.buffers[i].data = scratch + (size_t)offset * program->batch;
-        op.buffers[i].width = take_int(request, 1, scratch_width - offset);
+        op.offsets[i] = take_int(request, 0, program->scratch_width);
+        op.buffers[i].width = take_int(request, 1, program->scratch_width - op.offsets[i]);
     }
     op.n_weights = take_int(request, 0, MAX_WEIGHTS);
     for (Weight *w = op.weights; w < op.weights + op.n_weights; w++) {
@@ -16,12 +18,13 @@ static Op take_op(Request *request, const Program *program, float *scratch, int 
         w->offset = take_u64(request);
         const int32_t *shape = take_ints(request, 3, 0, MAX_WIDTH);
         REQUIRE(describe_matrix(&w->matrix, shape[0], shape[1], shape[2]));
+        w->piece_rows = take_int(request, 1, shape[1]);
+        REQUIRE(w->piece_rows == shape[1] || (program->is_paged && w->piece_rows % TILE_ROWS == 0));
     }
     op.n_ints = take_int(request, 0, MAX_INTS);
     for (int i = 0; i < op.n_ints; i++) op.ints[i] = take_int(request, 0, MAX_WIDTH);
     op.n_floats = take_int(request, 0, MAX_WIDTH);
-    const void *floats = take_words(request, op.n_floats);
-    op.floats = memcpy(allocate(op.n_floats * sizeof(float)), floats, op.n_floats * sizeof(float));
+    op.floats = copy_words(take_words(request, op.n_floats), op.n_floats);
     return op;
 }
 
@@ -29,25 +32,31 @@ static bool has_fields(const Op *op, int n_buffers, int n_weights, int n_ints, i
     return op->n_buffers == n_buffers && op->n_weights == n_weights && op->n_ints == n_ints && op->n_floats == n_floats;
 }
 
-static bool lies_in_units(const Program *program, const Weight *w, uint64_t size, int n_units) {
-    if (n_units > program->n_units - w->unit || w->offset % 4) return false;
-    for (const Unit *unit = program->units + w->unit; n_units--; unit++)
-        if (w->offset > unit->size || size > unit->size - w->offset) return false;
-    return true;
+static bool lies_in_unit(const Program *program, const Weight *w, int later, uint64_t size) {
+    if (later >= program->n_units - w->unit || w->offset % 4) return false;
+    const Unit *unit = program->units + w->unit + later;
+    return w->offset <= unit->size && size <= unit->size - w->offset;
+}
+
+static bool holds_rows(const Program *program, const Weight *w, int later, int rows) {
+    return lies_in_unit(program, w, later, (uint64_t)CEIL_DIV(rows, TILE_ROWS) * w->matrix.tile_bytes);
 }
 
 static bool is_stack(const Program *program, const Weight *w, int n, int rows, int cols) {
-    return rows > 0 && w->matrix.rows == rows && w->matrix.cols == cols &&
-           lies_in_units(program, w, (uint64_t)CEIL_DIV(rows, TILE_ROWS) * w->matrix.tile_bytes, n);
+    for (int i = 0; i < n; i++)
+        if (!holds_rows(program, w, i, rows)) return false;
+    return w->matrix.rows == rows && w->matrix.cols == cols && w->piece_rows == rows;
 }
 
 static bool is_matrix(const Program *program, const Weight *w, int rows, int cols) {
-    return is_stack(program, w, 1, rows, cols);
+    for (int i = 0; i < n_pieces(w); i++)
+        if (!holds_rows(program, w, i, MIN(w->piece_rows, w->matrix.rows - i * w->piece_rows))) return false;
+    return w->matrix.rows == rows && w->matrix.cols == cols;
 }
 
 static bool is_vector(const Program *program, const Weight *w, int width) {
     return !w->matrix.block && w->matrix.element == F32 && w->matrix.cols == width &&
-           lies_in_units(program, w, width * sizeof(float), 1);
+           lies_in_unit(program, w, 0, width * sizeof(float));
 }
 
 static bool experts_fit(const Program *p, const Op *op) {
@@ -79,12 +88,29 @@ static bool is_sound(const Program *p, const Op *op) {
     case ATTENTION:
         return has_fields(op, 4, 0, 2, 1) && first == second && b[2].width == b[3].width && first % b[2].width == 0 &&
                op->ints[0] < p->n_ops && op->ints[1] > 0 && b[2].width % op->ints[1] == 0;
-    case ROUTE: return has_fields(op, 2, 0, 0, 0) && first >= 2 && first / 2 <= second;
+    case ROUTE: return has_fields(op, 2, 0, 0, 1) && first >= 2 && first / 2 <= second;
     case EXPERTS: return has_fields(op, 5, 3, 1, 1) && experts_fit(p, op);
     case DROP_UNSCORED: return has_fields(op, 0, 0, 0, 0);
     case LOGITS: return has_fields(op, 1, 1, 0, 1) && is_matrix(p, w, p->n_vocab, first);
     }
     return false;
+}
+
+static Paging take_paging(Request *request, int n_units) {
+    Paging p = {.cache_bytes = take_u64(request)};
+    p.reserve_bytes = take_u64(request);
+    p.step_bytes = take_int(request, PAGE, HUGE_PAGE);
+    p.slot_bytes = take_int(request, 1, 1 << 30);
+    p.n_slots = take_int(request, 2, MAX_SLOTS);
+    p.ring_slots = take_int(request, 1, p.n_slots - 1);
+    p.n_readers = take_int(request, 1, MAX_READERS);
+    p.max_guesses = take_int(request, 0, p.n_slots - p.ring_slots);
+    p.decay = take_float(request);
+    p.n_cells = take_int(request, 0, MAX_WIDTH);
+    p.cells = copy_words(take_ints(request, p.n_cells, 0, n_units - 1), p.n_cells);
+    p.scores = copy_words(take_words(request, n_units), n_units);
+    REQUIRE(p.step_bytes % PAGE == 0);
+    return p;
 }
 
 Program take_program(Request *request) {
@@ -93,8 +119,9 @@ Program take_program(Request *request) {
     program.context = take_int(request, 1, MAX_WIDTH);
     program.n_vocab = take_int(request, 1, MAX_WIDTH);
     program.kv_element = take_int(request, 0, 1) ? I8 : F16;
-    const int scratch_width = take_int(request, 1, MAX_WIDTH);
-    float *scratch = allocate((uint64_t)scratch_width * program.batch * sizeof(float));
+    program.scratch_width = take_int(request, 1, MAX_WIDTH);
+    program.emulated_rate = take_float(request);
+    REQUIRE(program.emulated_rate >= 0);
     program.n_units = take_int(request, 1, MAX_WIDTH);
     program.units = allocate(program.n_units * sizeof(Unit));
     for (Unit *unit = program.units; unit < program.units + program.n_units; unit++) {
@@ -102,10 +129,12 @@ Program take_program(Request *request) {
         unit->size = take_u64(request);
         REQUIRE(unit->file_offset < 1ull << 48 && unit->size < 1ull << 38);
     }
+    program.is_paged = take_int(request, 0, 1);
+    if (program.is_paged) program.paging = take_paging(request, program.n_units);
     program.n_ops = take_int(request, 1, 1 << 20);
     program.ops = allocate(program.n_ops * sizeof(Op));
     for (int i = 0; i < program.n_ops; i++) {
-        program.ops[i] = take_op(request, &program, scratch, scratch_width);
+        program.ops[i] = take_op(request, &program);
         REQUIRE(is_sound(&program, &program.ops[i]));
         REQUIRE((program.ops[i].kind == LOGITS) == (i == program.n_ops - 1));
     }

@@ -25,20 +25,33 @@ typedef struct {
     Matrix matrix; /* Without its data, which moves with the unit. */
     int unit;
     uint64_t offset;
+    int piece_rows; /* A matrix may be cut into pieces of whole tiles, each in the unit after the last. */
 } Weight;
 
 /* An operation's fields, sorted by type, each type in the order of its class. */
 typedef struct {
     OpKind kind;
     int n_buffers, n_weights, n_ints, n_floats;
-    Buffer buffers[MAX_BUFFERS];
+    Buffer buffers[MAX_BUFFERS]; /* Without their data, which depends on the length of the pass. */
+    int offsets[MAX_BUFFERS];
     Weight weights[MAX_WEIGHTS];
     int ints[MAX_INTS];
     float *floats;
 } Op;
 
 typedef struct {
-    int batch, context, n_vocab, n_units, n_ops;
+    uint64_t cache_bytes, reserve_bytes;
+    int step_bytes, slot_bytes, n_slots, ring_slots, n_readers, max_guesses, n_cells;
+    float decay;
+    int *cells;
+    float *scores; /* For each unit. */
+} Paging;
+
+typedef struct {
+    int batch, context, n_vocab, scratch_width, n_units, n_ops;
+    float emulated_rate;
+    bool is_paged;
+    Paging paging;
     Element kv_element;
     Unit *units;
     Op *ops;
@@ -53,5 +66,13 @@ INLINE float *buffer_row(Buffer buffer, int token) { return buffer.data + (size_
 INLINE Matrix weight_matrix(const Program *program, const Weight *weight, int later) {
     Matrix matrix = weight->matrix;
     matrix.data = program->units[weight->unit + later].data + weight->offset;
+    return matrix;
+}
+
+INLINE int n_pieces(const Weight *weight) { return CEIL_DIV(weight->matrix.rows, weight->piece_rows); }
+
+INLINE Matrix weight_piece(const Program *program, const Weight *weight, int piece) {
+    Matrix matrix = weight_matrix(program, weight, piece);
+    matrix.rows = MIN(weight->piece_rows, matrix.rows - piece * weight->piece_rows);
     return matrix;
 }

@@ -51,7 +51,7 @@ static bool send_rows(const Model *model, int first, int stop, const Wanted *wan
         const int n = MIN(model->logit_rows, stop - first);
         run_head(model, first, n);
         for (int i = 0; i < n; i++)
-            if (!send_row(model, buffer_row(model->logits, i), wanted)) return false;
+            if (!send_row(model, buffer_row(logits_buffer(model), i), wanted)) return false;
     }
     return true;
 }
@@ -92,9 +92,9 @@ ReplyKind serve_greedy(Model *model, Request *request) {
         link_slot(&model->cache, slot, slot - 1);
         run_pass(model, &token, slot, 1, 0);
         run_head(model, 0, 1);
-        const float top = model->kernels->largest(model->logits.data, n_vocab);
+        const float top = model->kernels->largest(logits_buffer(model).data, n_vocab);
         if (top != top) return NOT_FINITE;
-        find_best(model->kernels, model->logits.data, n_vocab, 1, &token);
+        find_best(model->kernels, logits_buffer(model).data, n_vocab, 1, &token);
         send_frame(DATA, &token, sizeof token);
         for (int i = 0; i < n_stops; i++)
             if (stops[i] == token) return DONE;

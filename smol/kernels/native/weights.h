@@ -1,6 +1,7 @@
-/* Bringing a packed file's units into memory. */
+/* Loading a model whose weights all stay in memory. */
 #pragma once
 
+#include "flash.h"
 #include "program.h"
 
-void read_units(Program *program, const char *path);
+void read_units(Program *program, Flash *flash);

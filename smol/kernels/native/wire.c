@@ -34,7 +34,16 @@ Request next_request(void) {
     return (Request){header[0], words, words + size / 4};
 }
 
-bool client_moved_on(void) { return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) > 0; }
+static bool has_input(int milliseconds) {
+    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, milliseconds) > 0;
+}
+
+bool client_moved_on(void) { return has_input(0); }
+
+bool request_waits(int milliseconds) {
+    if (fflush(stdout)) _exit(0);
+    return has_input(milliseconds);
+}
 
 const void *take_words(Request *request, size_t n) {
     REQUIRE(n <= (size_t)(request->end - request->next));

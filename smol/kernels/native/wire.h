@@ -5,7 +5,9 @@
 
 enum { PROTOCOL_VERSION = 1 };
 
-typedef enum { SYNC, LOAD_MODEL, STEP, KEEP, GREEDY, PEAK_RAM, BANDWIDTH } RequestKind;
+typedef enum {
+    SYNC, LOAD_MODEL, STEP, KEEP, GREEDY, PEAK_RAM, BANDWIDTH, SYSTEM, PROBE_FLASH, TRAFFIC, USAGE,
+} RequestKind;
 typedef enum { DONE, DATA, NOT_FINITE, FAILED } ReplyKind;
 
 typedef struct {
@@ -18,6 +20,9 @@ Request next_request(void);
 
 /* Whether the client has gone, or has sent something new. Either way it no longer wants the work in hand. */
 bool client_moved_on(void);
+
+/* Sends what is pending, then waits up to so long for a request. */
+bool request_waits(int milliseconds);
 
 /* These fail on a value that is missing or out of range. */
 const void *take_words(Request *request, size_t n);

@@ -1,0 +1,84 @@
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import smol
+from smol.commands.options import (
+    Backend,
+    Context,
+    Experts,
+    Flash,
+    Json,
+    Kv,
+    Ram,
+    RouteBias,
+    Source,
+    Threads,
+    run_options,
+)
+from smol.commands.progress import ConsoleReporter
+from smol.commands.terminal import megabytes, write, write_fields, write_json, write_table
+from smol.sizes import show_size
+
+if TYPE_CHECKING:
+    from smol.planning import Plan
+
+_BAR_WIDTH = 30
+
+
+def plan(
+    source: Source,
+    for_device: Annotated[
+        str | None, typer.Option("--for-device", metavar="DEVICE", help="Estimate for tv-box or ipad-air.")
+    ] = None,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    context: Context = None,
+    kv: Kv = "f16",
+    ram: Ram = None,
+    flash: Flash = None,
+    experts: Experts = None,
+    route_bias: RouteBias = 0.0,
+    as_json: Json = False,
+) -> None:
+    """Show where a model's bytes would go, and predict its speed."""
+    options = run_options(backend, threads, context, kv, ram, flash, experts, route_bias)
+    result = smol.plan(source, options, for_device=for_device, reporter=ConsoleReporter())
+    if as_json:
+        write_json(asdict(result))
+        return
+    write_fields(_describe(result))
+    write("\n")
+    write_table(("", "", "at the start", f"at {result.context:,} tokens"), _rows(result), n_text_columns=2)
+    full = result.full_context
+    if kv == "f16" and full.bottleneck == "flash" and full.memory_bytes["KV cache"] > result.ram_bytes / 5:
+        write("\n--kv q8 would halve the KV cache and leave more for weights, but may change tokens.\n")
+
+
+def _describe(result: "Plan") -> dict[str, str]:
+    marks = ["estimated from published figures"] * (result.device != "local") + ["emulated flash"] * result.emulated
+    reads = f"{megabytes(result.read_bytes)} at most, {result.readers} at once" if result.read_bytes else None
+    return {
+        "Device": ", ".join([result.device, f"-t {result.threads}", *marks]),
+        "Model": megabytes(result.model_bytes),
+        "Budget": f"{megabytes(result.ram_bytes)}; it runs in as little as {show_size(result.min_ram_bytes)}",
+        "Reads": reads or "none: every weight stays in memory",
+        "Prompts": f"{result.prefill_batch} tokens a pass" + (", on memory lent by the weights" if reads else ""),
+    }
+
+
+def _rows(result: "Plan") -> list[list[str]]:
+    both = (result.start, result.full_context)
+    scale = _BAR_WIDTH / max(result.start.memory_bytes.values())
+    rows = [
+        [use, "#" * round(size * scale) or ".", *(megabytes(side.memory_bytes[use]) for side in both)]
+        for use, size in sorted(result.start.memory_bytes.items(), key=lambda item: -item[1])
+    ]
+    rows.append(["in memory", "", *(megabytes(side.resident_bytes) for side in both)])
+    rows.append(["read a token", "", *(megabytes(side.flash_bytes_per_token) for side in both)])
+    if result.start.expert_hit_rate is not None:
+        rows.append(["expert hits", "", *(f"{side.expert_hit_rate:.0%}" for side in both)])
+    rows.append(["tok/s", "", *(f"{side.predicted_tok_s:,.{1 + (side.predicted_tok_s < 10)}f}" for side in both)])
+    rows.append(["bottleneck", "", *(side.bottleneck for side in both)])
+    return rows

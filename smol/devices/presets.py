@@ -1,0 +1,17 @@
+"""Devices that `plan` can estimate for. Their figures are those that the smolmaxxing project published."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Preset:
+    ram_bytes: int
+    threads: int
+    flash_bytes_per_s: float
+    weights_per_s: float
+
+
+PRESETS = {
+    "tv-box": Preset(1_000_000_000, 4, 278e6, 13.9e9),  # Xiaomi TV Box S, on repacked Q2_K.
+    "ipad-air": Preset(700_000_000, 2, 278e6, 3.2e9),  # Of 2013: SmolLM2-135M at 24 tok/s. The flash is assumed.
+}

@@ -1,0 +1,61 @@
+"""Cutting a program's dense matrices into pieces that are small enough to stream."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from typing import Any
+
+from smol.formats.layouts import INTERLEAVED
+from smol.formats.registry import FORMATS_BY_ID
+from smol.program import AddBias, Experts, Op, Program, RmsNorm, Unit, Weight
+
+_PANEL_ROWS = 32  # What the kernels take at a time.
+
+
+def matrix_bytes(weight: Weight, rows: int) -> int:
+    return INTERLEAVED.size_bytes(FORMATS_BY_ID[weight.type_id], rows, weight.cols)
+
+
+def change_weights(op: Op, change: Callable[[Weight], Weight]) -> Op:
+    changes: dict[str, Any] = {}
+    for field in fields(op):
+        value = getattr(op, field.name)
+        if isinstance(value, Weight):
+            changes[field.name] = change(value)
+        elif isinstance(value, tuple) and isinstance(value[0], Weight):
+            changes[field.name] = tuple(map(change, value))
+    return replace(op, **changes)
+
+
+def cut_into_pieces(program: Program, max_bytes: int) -> Program:
+    """The units come out in the order of first use. A piece has at least 32 rows, whatever their size."""
+    units: list[Unit] = []
+    first_units: dict[int, int] = {}
+    cut: dict[Weight, Weight] = {}
+
+    def keep_whole(weight: Weight, count: int) -> Weight:
+        if weight.unit not in first_units:
+            first_units[weight.unit] = len(units)
+            units.extend(program.units[weight.unit : weight.unit + count])
+        return replace(weight, unit=first_units[weight.unit])
+
+    def cut_up(weight: Weight) -> Weight:
+        if weight not in cut:
+            n_panels = -(-weight.rows // _PANEL_ROWS)
+            n_pieces = -(-n_panels // max(1, max_bytes // matrix_bytes(weight, _PANEL_ROWS)))
+            rows = min(weight.rows, -(-n_panels // n_pieces) * _PANEL_ROWS)
+            cut[weight] = replace(weight, unit=len(units), offset_bytes=0, piece_rows=rows)
+            start = program.units[weight.unit].offset_bytes + weight.offset_bytes
+            units.extend(
+                Unit(start + matrix_bytes(weight, first), matrix_bytes(weight, min(rows, weight.rows - first)))
+                for first in range(0, weight.rows, rows)
+            )
+        return cut[weight]
+
+    def change(op: Op) -> Op:
+        if isinstance(op, RmsNorm | AddBias | Experts):
+            count = op.n_experts if isinstance(op, Experts) else 1
+            return change_weights(op, lambda weight: keep_whole(weight, count))
+        return change_weights(op, cut_up)
+
+    ops = tuple(map(change, program.ops))
+    return replace(program, ops=ops, units=tuple(units))

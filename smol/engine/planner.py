@@ -1,0 +1,159 @@
+"""Fitting a program into a budget: what is pinned, streamed and cached, and how it is read."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise, takewhile
+
+from smol.devices.profile import FlashSpeeds
+from smol.engine import footprint
+from smol.engine.pieces import cut_into_pieces
+from smol.formats.spec import round_up
+from smol.program import (
+    DropUnscored,
+    Logits,
+    MatMul,
+    Paging,
+    Program,
+    Route,
+    dense_units,
+    expert_layers,
+)
+
+HALF_LIFE_TOKENS = 16
+
+_READ_SIZES = (256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20)
+_BATCHES = (512, 256, 128, 64, 32, 16, 8)
+_MIN_SLOTS = 2
+_EXACT_LAYERS_SHARE = 1 / 8
+_MAX_SLOTS_SHARE = 0.05  # Of the budget.
+_HUGE_PAGE_BYTES = 2 << 20
+_FLASH_PAGE_BYTES = 4096
+_GOLDEN_RATIO = 0.6180339887
+
+
+@dataclass(frozen=True)
+class Budget:
+    ram_bytes: int
+    threads: int
+    reserve_bytes: int = 0  # The pager gives cache back when the system has less than this free.
+    route_bias: float = 0.0
+
+
+def min_ram_bytes(program: Program, threads: int) -> int:
+    """The smallest budget that `fit` accepts, in whole tenths of a megabyte."""
+    leanest = replace(cut_into_pieces(program, _READ_SIZES[0]), batch=min(_BATCHES[-1], program.context))
+    paged = _fixed_bytes(leanest, threads, _MIN_SLOTS) + _most_lent_bytes(leanest)
+    return round_up(min(paged, footprint.resident_bytes(program, threads)), 100_000)
+
+
+def fit(program: Program, budget: Budget, flash: Callable[[], FlashSpeeds]) -> Program | None:
+    """The program to run, or None if the budget is too small. `flash` is called only if weights must be paged."""
+    if footprint.resident_bytes(program, budget.threads) <= budget.ram_bytes:
+        return program
+    if budget.ram_bytes < min_ram_bytes(program, budget.threads):
+        return None
+    if budget.route_bias:
+        program = with_skipping(program, budget.route_bias)
+    speeds = flash()
+    expert_bytes = max((program.units[op.gate.unit].size_bytes for op in expert_layers(program)), default=0)
+    # An expert is read whole, so slots of its size are there anyway.
+    best_size = max(expert_bytes, _READ_SIZES[0]) if expert_bytes else speeds.best_size(_READ_SIZES)
+    for piece_bytes in (best_size, *(size for size in reversed(_READ_SIZES) if size < best_size)):
+        slot_bytes = max(piece_bytes, expert_bytes)
+        n_readers = max(2, speeds.best_depth(slot_bytes))
+        n_slots = n_readers + 3
+        can_shrink = piece_bytes > max(_READ_SIZES[0], expert_bytes)
+        if can_shrink and n_slots * slot_bytes > _MAX_SLOTS_SHARE * budget.ram_bytes:
+            continue
+        pieces = cut_into_pieces(program, piece_bytes)
+        for slots in range(n_slots, _MIN_SLOTS - 1, -1):
+            if paged := _page(pieces, budget, slots, min(n_readers, slots)):
+                return paged
+    return None
+
+
+def slots_bytes(paging: Paging) -> int:
+    return paging.n_slots * _slot_pages_bytes(paging.slot_bytes)
+
+
+def live_cells(program: Program, n_slots: int) -> Sequence[int]:
+    """The cells that a paged program has while it decodes, with so many tokens in its context."""
+    assert program.paging
+    room = program.paging.cache_bytes - footprint.kv_bytes(program, n_slots) - footprint.buffer_bytes(program, 1)
+    return _cells_within(program, program.paging.cells, room // program.paging.step_bytes * program.paging.step_bytes)
+
+
+def with_skipping(program: Program, min_share: float) -> Program:
+    """The first layers stay exact: a skip there costs many times what it does later."""
+    routes = [index for index, op in enumerate(program.ops) if isinstance(op, Route)]
+    lossy = routes[round(_EXACT_LAYERS_SHARE * len(routes)) :]
+    ops = (
+        replace(op, min_share=min_share) if isinstance(op, Route) and index in lossy else op
+        for index, op in enumerate(program.ops)
+        if not isinstance(op, DropUnscored)  # The last layer's cache must see every token, as it does in decoding.
+    )
+    return replace(program, ops=tuple(ops))
+
+
+def _page(pieces: Program, budget: Budget, n_slots: int, n_readers: int) -> Program | None:
+    """With the longest batch that fits, since each batch of a prompt reads the weights anew."""
+    for batch in _BATCHES:
+        program = replace(pieces, batch=min(batch, pieces.context))
+        cache_bytes = budget.ram_bytes - _fixed_bytes(program, budget.threads, n_slots)
+        if cache_bytes >= _most_lent_bytes(program):
+            break
+    else:
+        return None
+    # Huge pages speed up the arithmetic but waste a megabyte, so they pay only where little is read.
+    is_roomy = cache_bytes > max(0.8 * footprint.weight_bytes(program), 50 * _HUGE_PAGE_BYTES)
+    n_guesses = min(2, n_slots - 2) if expert_layers(program) else 0
+    paging = Paging(
+        cells=tuple(_cells_within(program, cells_by_worth(program), cache_bytes)),
+        cache_bytes=cache_bytes,
+        reserve_bytes=budget.reserve_bytes,
+        step_bytes=_HUGE_PAGE_BYTES if is_roomy else footprint.PAGE_BYTES,
+        slot_bytes=_largest_unit_bytes(program),
+        n_slots=n_slots,
+        ring_slots=n_slots - max(1, n_guesses),
+        n_readers=n_readers,
+        max_guesses=n_guesses,
+        decay=0.5 ** (1 / HALF_LIFE_TOKENS),
+    )
+    return replace(program, paging=paging)
+
+
+def cells_by_worth(program: Program) -> list[int]:
+    """Every token meets every dense piece, so those come first. Then each layer's experts get a cell in turn."""
+    head = program.ops[-1]
+    assert isinstance(head, Logits)
+    routers = [op for op, after in pairwise(program.ops) if isinstance(op, MatMul) and isinstance(after, Route)]
+    # Routers predict reads, and the head may also be the embedding.
+    first = [unit for weight in (*(op.weights[0] for op in routers), head.head) for unit in weight.units]
+    # Any number of the rest are spread evenly over the layers, so that the flash always has a piece to read.
+    rest = sorted(enumerate(dense_units(program)), key=lambda place: place[0] * _GOLDEN_RATIO % 1)
+    layers = expert_layers(program)
+    n_turns = max((op.n_experts for op in layers), default=0)
+    experts = [op.gate.unit for turn in range(n_turns) for op in layers if turn < op.n_experts]
+    return [*dict.fromkeys([*first, *(unit for _, unit in rest)]), *experts]
+
+
+def _cells_within(program: Program, cells: Sequence[int], room: int) -> Sequence[int]:
+    ends = accumulate(round_up(program.units[group].size_bytes, 64) for group in cells)
+    return cells[: sum(1 for _ in takewhile(lambda end: end <= room, ends))]
+
+
+def _largest_unit_bytes(program: Program) -> int:
+    return max(unit.size_bytes for unit in program.units)
+
+
+def _slot_pages_bytes(size_bytes: int) -> int:
+    return round_up(size_bytes, _FLASH_PAGE_BYTES) + _FLASH_PAGE_BYTES
+
+
+def _fixed_bytes(pieces: Program, threads: int, n_slots: int) -> int:
+    slots = n_slots * _slot_pages_bytes(_largest_unit_bytes(pieces))
+    return footprint.overhead_bytes(pieces, threads) + footprint.vector_bytes(pieces) + slots
+
+
+def _most_lent_bytes(program: Program) -> int:
+    return footprint.kv_bytes(program, program.context) + footprint.buffer_bytes(program, program.batch)

@@ -1,0 +1,72 @@
+"""Timing a model's arithmetic without its weights: some of its layers run on zeros, which take just as long."""
+
+import statistics
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+from smol.engine.backends import open_executor
+from smol.engine.executor import Step
+from smol.engine.forecast import bytes_per_token
+from smol.engine.pieces import change_weights, matrix_bytes
+from smol.formats.container import Entry, encode_header
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import TARGET_KEY
+from smol.formats.registry import F32
+from smol.formats.spec import round_up
+from smol.program import Attention, Embed, Experts, Logits, Op, Program, Unit, Weight
+from smol.reporter import SILENT
+
+_CONTEXT = 32
+_SECONDS = 0.5
+_MIN_STEPS = 4
+
+
+def kernel_bytes_per_s(program: Program, binary: Path | None, threads: int, max_bytes: int) -> float:
+    """How fast decoding gets through a resident program's weights. The rehearsal holds about `max_bytes`."""
+    sample = _sample(program, min(1, max_bytes / bytes_per_token(program, 0)))
+    size = round_up(max(unit.size_bytes for unit in sample.units), 4)
+    header, offsets = encode_header(Metadata({TARGET_KEY: "scalar"}), [Entry("zeros", (size // 4,), F32.type_id, size)])
+    sample = replace(sample, units=tuple(Unit(len(header), unit.size_bytes) for unit in sample.units))
+    with tempfile.TemporaryDirectory(prefix="smol-") as folder:
+        with (path := Path(folder) / "zeros.gguf").open("wb") as file:
+            file.write(header)
+            file.truncate(offsets[-1])
+        with closing(open_executor(binary, path, sample, threads, SILENT)) as executor:
+            executor.step(Step([0] * _CONTEXT, 0))
+            seconds: list[float] = []
+            while len(seconds) < _MIN_STEPS or sum(seconds) < _SECONDS:
+                started = time.perf_counter()
+                executor.step(Step([0], _CONTEXT - 1))
+                seconds.append(time.perf_counter() - started)
+    return bytes_per_token(sample, _CONTEXT) / statistics.median(seconds)
+
+
+def _sample(program: Program, share: float) -> Program:
+    """That share of the layers and of the head. A router of zeros picks the first experts, so only they are kept."""
+    attentions = [index for index, op in enumerate(program.ops) if isinstance(op, Attention)]
+    n_layers = max(1, round(share * len(attentions)))
+    head = program.ops[-1]
+    assert isinstance(head, Logits)
+    n_vocab = max(1, head.head.rows * n_layers // len(attentions))
+    units: list[Unit] = []
+
+    def add(weight: Weight, rows: int = 0) -> Weight:
+        units.append(Unit(0, matrix_bytes(weight, rows)) if rows else program.units[weight.unit])
+        return replace(weight, unit=len(units) - 1, rows=rows or weight.rows)
+
+    def shrink(op: Op) -> Op:
+        if isinstance(op, Embed):
+            return replace(op, table=add(op.table, 1))
+        if isinstance(op, Logits):
+            return replace(op, head=add(op.head, n_vocab))
+        if isinstance(op, Experts):
+            first, k = len(units), op.route.width // 2
+            units.extend([program.units[op.gate.unit]] * k)
+            return change_weights(replace(op, n_experts=k), lambda weight: replace(weight, unit=first))
+        return change_weights(op, add)
+
+    ops = tuple(map(shrink, (*program.ops[: [*attentions, -1][n_layers]], head)))
+    return replace(program, ops=ops, units=tuple(units), n_vocab=n_vocab, context=_CONTEXT, batch=_CONTEXT)

@@ -1,0 +1,111 @@
+"""An interpreter whose weights come from a pager. It gives the same bits."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from smol import program as ops
+from smol.formats.spec import Bytes, Floats, round_up
+from smol.kernels.jit import rowwise
+from smol.kernels.jit.interpreter import Batch, Interpreter
+from smol.kernels.jit.matmul import Matrices
+from smol.kernels.jit.pager import Pager
+from smol.program import KV_SEGMENT_SLOTS, Program, Weight
+
+
+class PagedInterpreter(Interpreter):
+    def __init__(self, pager: Pager, program: Program, threads: int) -> None:
+        self._pager = pager
+        self._most_slots = 0  # The KV cache keeps the pages that it has touched.
+        self._groups: Iterator[int] = iter(())
+        # Until a pass has tokens, only the vectors are looked at.
+        empty = np.zeros(0, np.uint8)
+        super().__init__([pager.vectors.get(unit, empty) for unit in range(len(program.units))], program, threads)
+
+    def run(self, batch: Batch) -> None:
+        n_tokens, end = len(batch.tokens), batch.start + len(batch.tokens)
+        self._groups = (op.gate.unit for op in self._program.ops if isinstance(op, ops.Experts))
+        if n_tokens:
+            self._most_slots = max(self._most_slots, end)
+            self._scratch.use(4 * n_tokens * self._program.scratch_width)
+            self._pager.begin_pass(self._lent_bytes(self._most_slots, n_tokens))
+        for slot in range(end - batch.n_scored, end):
+            self._pager.count_scored(self._lent_bytes(slot + 1, 1))
+        super().run(batch)
+
+    def logits(self) -> Iterator[Floats]:
+        for rows in super().logits():
+            self._pager.flash.check_unchanged()
+            yield rows
+        self._pager.end_pass()
+
+    def _lent_bytes(self, n_slots: int, n_tokens: int) -> int:
+        slots = min(round_up(n_slots, KV_SEGMENT_SLOTS), self._program.context)
+        kv_bytes = slots * sum(cache.slot_bytes for cache in self._caches.values())
+        return kv_bytes + 4 * n_tokens * self._program.scratch_width
+
+    def _apply(self, op: ops.Op, batch: Batch) -> None:
+        super()._apply(op, batch)
+        if isinstance(op, ops.Route):
+            group = next(self._groups)
+            for row, route in enumerate(self._rows(op.out), self._first_row):
+                slot, is_scored = batch.start + row, row >= self._end_row - batch.n_scored
+                lent_bytes = self._lent_bytes(slot + 1, 1)
+                self._pager.follow_route(group, route, slot, lent_bytes, op.min_share, is_scored=is_scored)
+
+    def _multiply(
+        self,
+        outs: list[Floats],
+        x: Floats,
+        weights: tuple[Weight, ...],
+        scale: float = 1.0,
+        add: bool = False,
+        counts: NDArray[np.intp] | None = None,
+    ) -> None:
+        if not len(x):
+            super()._multiply(outs, x, weights, scale, add, counts)
+            return
+        block, prepared = 0, x
+        for out, weight in zip(outs, weights, strict=True):
+            n_rows = weight.piece_rows or weight.rows
+            for index, unit in enumerate(weight.units):
+                columns = out[:, index * n_rows : (index + 1) * n_rows]
+                part = np.ascontiguousarray(columns)
+                with self._pager.piece(unit) as data:
+                    matrix = Matrices(replace(weight, rows=part.shape[1]), [data], self._threads)
+                    if matrix.block != block:
+                        block, prepared = matrix.block, matrix.prepare(x)
+                    matrix.multiply(part, prepared, np.array([len(x)], np.intp), scale, add)
+                columns[:] = part
+
+    def _experts(self, op: ops.Experts) -> None:
+        x, routes, k = self._rows(op.x), self._rows(op.route), op.route.width // 2
+        if not len(x):
+            super()._experts(op)
+            return
+        chosen = np.where(routes[:, k:] == 0, -1, routes[:, :k]).astype(np.intp).reshape(-1)
+        results = self._rows(op.results).reshape(-1, op.down.rows)
+        results[chosen < 0] = 0
+        group = op.gate.unit
+        for unit, data in self._pager.experts(group, (group + np.unique(chosen[chosen >= 0])).tolist()):
+            uses = np.flatnonzero(chosen == unit - group)
+            hidden, up = (self._product(weight, data, x[uses // k]) for weight in (op.gate, op.up))
+            rowwise.apply_gate(hidden, up)
+            results[uses] = self._product(op.down, data, hidden)
+        rowwise.mix_experts(self._rows(op.out), results, np.arange(len(chosen)).reshape(-1, k), routes, float(op.scale))
+
+    def _product(self, weight: Weight, data: Bytes, x: Floats) -> Floats:
+        matrix, out = Matrices(weight, [data], self._threads), np.empty((len(x), weight.rows), np.float32)
+        matrix.multiply(out, matrix.prepare(x), np.array([len(x)], np.intp))
+        return out
+
+    def _tiles(self, table: Weight, tiles: NDArray[np.intp], tile_bytes: int) -> Bytes:
+        tiles_each = -(-(table.piece_rows or table.rows) // 16)
+        places = (divmod(tile, tiles_each) for tile in tiles.tolist())
+        parts = [
+            self._pager.read_part(table.unit + piece, table.offset_bytes + tile * tile_bytes, tile_bytes)
+            for piece, tile in places
+        ]
+        return np.concatenate(parts)

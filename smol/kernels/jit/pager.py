@@ -1,0 +1,157 @@
+"""The Numba executor's pager. It follows pager.c, but makes no guesses at the next layer and reads nothing idly."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from smol.formats.spec import Bytes, Floats
+from smol.kernels.jit.cells import Cells
+from smol.kernels.jit.favourites import Favourites
+from smol.kernels.jit.flash import FLASH_PAGE_BYTES, Flash
+from smol.kernels.jit.region import Region
+from smol.program import AddBias, Experts, Program, RmsNorm, dense_units, weights_of
+
+_EXACT_SLOTS = 4
+
+
+class _Read(NamedTuple):
+    unit: int
+    slot: Bytes
+    data: Future[Bytes]
+
+
+class Pager:
+    def __init__(self, path: Path, program: Program, available_bytes: Callable[[], int]) -> None:
+        assert program.paging
+        self._units, self._paging, self._available_bytes = program.units, program.paging, available_bytes
+        self.flash = Flash(path, program.emulated_bytes_per_s)
+        self._readers = ThreadPoolExecutor(self._paging.n_readers)
+        slot_bytes = self._paging.slot_bytes + 2 * FLASH_PAGE_BYTES
+        self._slots = [Region(slot_bytes).data for _ in range(self._paging.n_slots)]
+        self._free_slots = self._slots.copy()
+        self._cells = Cells(program.units, self._paging)
+        self._order, self._cursor = dense_units(program), 0
+        self._ring: deque[_Read] = deque()
+        self._misses: deque[_Read] = deque()
+        self._withheld_bytes = self._lent_bytes = 0
+        self._wanted = np.zeros(len(program.units), np.bool_)
+        scores = np.array(self._paging.scores or [0] * len(program.units), np.float32)
+        self._favourites: dict[int, Favourites] = {}
+        self.vectors: dict[int, Bytes] = {}
+        for op in program.ops:
+            if isinstance(op, Experts):
+                layer = slice(op.gate.unit, op.gate.unit + op.n_experts)
+                capacity = self._cells.capacity(op.gate.unit, len(self._paging.cells))
+                favourites = Favourites(scores[layer], self._wanted[layer], capacity, self._paging.decay)
+                self._favourites[op.gate.unit] = favourites
+            elif isinstance(op, RmsNorm | AddBias):
+                for weight in weights_of(op):
+                    self.vectors[weight.unit] = self.read_part(weight.unit, 0, self._units[weight.unit].size_bytes)
+                    self.vectors[weight.unit].flags.writeable = False  # As a mapped file is: one compiled kernel.
+        self._fixed_bytes = sum(map(len, (*self._slots, *self.vectors.values())))
+        self.counts = np.zeros(len(program.units))
+        self.peak_bytes = self.n_uses = self.n_misses = self.scored_bytes = self.n_scored = 0
+
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self.flash.close()
+
+    def begin_pass(self, lent_bytes: int) -> None:
+        """Makes room for what the pass borrows, and gives cells back while the system is short of memory."""
+        self._drop(self._misses)  # An interrupted pass may have left some, or lost a slot.
+        self._free_slots = [slot for slot in self._slots if all(slot is not read.slot for read in self._ring)]
+        room_bytes = self._paging.cache_bytes - lent_bytes
+        spare_bytes = self._available_bytes() - self._paging.reserve_bytes
+        if spare_bytes < 0:
+            self._withheld_bytes = room_bytes - max(0, self._cells.arena.used_bytes + spare_bytes)
+        else:
+            self._withheld_bytes -= min(self._withheld_bytes, max(0, spare_bytes - self._paging.reserve_bytes) // 8)
+        self._cells.resize(room_bytes - max(0, self._withheld_bytes))
+        self._lent_bytes = lent_bytes
+        self._read_ahead()
+
+    def count_scored(self, lent_bytes: int) -> None:
+        """For one scored token, beside which decoding would lend so much."""
+        n_cells = self._cells.count_within(self._paging.cache_bytes - lent_bytes)
+        streamed = (unit for unit in self._order if not self._cells.capacity(unit, n_cells))
+        self.scored_bytes += sum(self._units[unit].size_bytes for unit in streamed)
+        self.n_scored += 1
+
+    def follow_route(
+        self, group: int, route: Floats, slot: int, lent_bytes: int, min_share: float, *, is_scored: bool
+    ) -> None:
+        capacity = self._cells.capacity(group, self._cells.count_within(self._paging.cache_bytes - lent_bytes))
+        n_misses = self._favourites[group].follow_route(route, capacity, min_share if slot >= _EXACT_SLOTS else 0)
+        self.counts[group + route[: len(route) // 2].astype(np.intp)] += 1
+        self.scored_bytes += is_scored * n_misses * self._units[group].size_bytes
+
+    def read_part(self, unit: int, offset: int, size: int) -> Bytes:
+        if (held := self._cells.held.get(unit)) is not None:
+            return held[offset : offset + size].copy()
+        return self.flash.read(self._free_slots[-1], self._units[unit].offset_bytes + offset, size).copy()
+
+    @contextmanager
+    def piece(self, unit: int) -> Iterator[Bytes]:
+        is_counted = not self._favourites
+        self.n_uses += is_counted
+        if (held := self._cells.held.get(unit)) is not None:
+            yield held
+            return
+        self.n_misses += is_counted
+        if not self._ring or self._ring[0].unit != unit:  # A pass skipped some, or a cell was given up.
+            self._drop(self._ring)
+            self._cursor = self._order.index(unit)
+            self._read_ahead()
+        yield self._ring[0].data.result()
+        self._finish(self._ring, unit)
+        self._read_ahead()
+
+    def experts(self, group: int, units: Sequence[int]) -> Iterator[tuple[int, Bytes]]:
+        """Each unit with its data, which is valid until the next. The hits come first, while the misses load."""
+        hits = [(unit, self._cells.held[unit]) for unit in units if unit in self._cells.held]
+        waiting = deque(unit for unit in units if unit not in self._cells.held)
+        self.n_uses += len(units)
+        self.n_misses += len(waiting)
+
+        def start_some() -> None:
+            while waiting and self._free_slots:
+                self._misses.append(self._start(waiting.popleft()))
+
+        start_some()
+        yield from hits
+        while self._misses:
+            yield self._misses[0].unit, self._misses[0].data.result()
+            self._finish(self._misses, group)
+            start_some()
+
+    def end_pass(self) -> None:
+        filled_bytes = sum(map(len, self._cells.held.values()))
+        self.peak_bytes = max(self.peak_bytes, self._fixed_bytes + self._lent_bytes + filled_bytes)
+
+    def _start(self, unit: int) -> _Read:
+        slot, place = self._free_slots.pop(), self._units[unit]
+        return _Read(unit, slot, self._readers.submit(self.flash.read, slot, place.offset_bytes, place.size_bytes))
+
+    def _finish(self, reads: deque[_Read], group: int) -> None:
+        read = reads.popleft()
+        self._cells.keep(group, read.unit, read.data.result(), self._wanted)
+        self._free_slots.append(read.slot)
+
+    def _drop(self, reads: deque[_Read]) -> None:
+        wait([read.data for read in reads if not read.data.cancel()])
+        while reads:
+            self._free_slots.append(reads.pop().slot)
+
+    def _read_ahead(self) -> None:
+        for _ in self._order:
+            unit = self._order[self._cursor]
+            if len(self._ring) == self._paging.ring_slots or any(read.unit == unit for read in self._ring):
+                return
+            if unit not in self._cells.held:
+                self._ring.append(self._start(unit))
+            self._cursor = (self._cursor + 1) % len(self._order)

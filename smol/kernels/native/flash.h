@@ -1,0 +1,41 @@
+/* Reading a file as its flash would serve it: past the page cache, and if asked, as slowly as another device's. */
+#pragma once
+
+#include "base.h"
+
+#include <stdatomic.h>
+#include <sys/stat.h>
+
+enum { FLASH_PAGE = 4096, CUT_OFF = -1 };
+
+typedef struct {
+    const char *path;
+    int plain, direct;
+    atomic_bool is_direct;
+    float emulated_rate; /* Bytes a second, or 0. */
+    struct stat opened;
+} Flash;
+
+typedef struct {
+    uint64_t bytes;
+    double busy_seconds; /* With at least one read under way. */
+} FlashUse;
+
+Flash *open_flash(const char *path, float emulated_rate);
+
+/* Through the page cache, into any memory. Like the next, it returns 0, CUT_OFF or an errno, and any thread may call. */
+int read_cached(Flash *flash, uint8_t *to, uint64_t offset, uint64_t size);
+
+/* Reads whole pages into the aligned `pages`, so the data starts at offset % FLASH_PAGE. Call `stop_caching` first. */
+int read_uncached(Flash *flash, uint8_t *pages, uint64_t offset, uint64_t size);
+void stop_caching(Flash *flash);
+
+/* Room for an uncached read at any offset. */
+INLINE uint64_t pages_for(uint64_t size) { return ROUND_UP(size, FLASH_PAGE) + FLASH_PAGE; }
+
+_Noreturn void fail_to_read(const Flash *flash, int error);
+
+/* Fails if the file was written to since it was opened. */
+void check_unchanged(const Flash *flash);
+
+FlashUse flash_use(void);

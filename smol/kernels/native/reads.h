@@ -1,0 +1,28 @@
+/* Reads that run in the background, each into one of a fixed number of slots. Only the main thread calls these. */
+#pragma once
+
+#include "flash.h"
+
+enum { MAX_SLOTS = 64, MAX_READERS = 16 };
+
+typedef enum {
+    NEEDED,
+    AHEAD, /* Certain to be needed soon. */
+    GUESS, /* Read only while the flash has nothing else to do. */
+} Urgency;
+
+typedef struct Reads Reads;
+typedef struct Read Read;
+
+Reads *new_reads(Flash *flash, int n_slots, uint64_t max_bytes, int n_readers);
+
+/* Null if no slot is free. With `insist`, it waits for a dropped read to end instead. */
+Read *start_read(Reads *reads, uint64_t offset, uint64_t size, Urgency urgency, bool insist);
+
+void hurry_read(Reads *reads, Read *read);
+
+/* Waits for the data, or fails. */
+uint8_t *finish_read(Reads *reads, Read *read);
+
+/* Gives the slot back, at any stage. */
+void drop_read(Reads *reads, Read *read);

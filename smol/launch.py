@@ -1,0 +1,131 @@
+"""From a model and a user's options to a program that fits the machine, and to an executor that runs it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from smol.devices.local import default_threads
+from smol.devices.probe import System, probe_machine, read_system
+from smol.devices.profile import FlashSpeeds, save_profile, saved_flash_speeds
+from smol.engine import footprint, planner
+from smol.engine.backends import choose_binary, open_executor
+from smol.engine.executor import Executor
+from smol.engine.usage import with_warm_start
+from smol.errors import SmolError
+from smol.formats.model_file import ModelFile
+from smol.model_cache import outline_model, packed_model
+from smol.models.registry import build_program, decoder_config
+from smol.options import RunOptions
+from smol.program import Program
+from smol.reporter import Reporter
+from smol.sizes import show_size
+
+# A KV cache for all of a long trained context can outweigh the model.
+_DEFAULT_CONTEXTS = (4096, 2048, 1024, 512)
+_ASSUMED_FLASH_BYTES_PER_S = 278e6  # An ordinary eMMC.
+
+
+def prepare_model(source: str, options: RunOptions, reporter: Reporter) -> ModelFile:
+    """The packed file. Options that the model cannot meet are refused before it is downloaded or repacked."""
+
+    def check_options() -> None:
+        if options.ram_bytes or options.experts or options.route_bias:
+            outline = outline_model(source, reporter)
+            needed = min_ram_bytes(outline, options, options.threads or default_threads())
+            if options.ram_bytes and options.ram_bytes < needed:
+                raise _too_small(outline, options, options.ram_bytes, needed)
+
+    return packed_model(source, reporter, check_options)
+
+
+def start_executor(file: ModelFile, options: RunOptions, reporter: Reporter, *, warm_start: bool = False) -> Executor:
+    """An executor for a packed file. It may still be loading when this returns."""
+    binary = choose_binary(options.backend, reporter)
+    system = read_system(binary)
+    budget = budget_on(system, options)
+    free_bytes = _free_bytes(system)
+    if budget.ram_bytes > free_bytes and min_ram_bytes(file, options, budget.threads) <= free_bytes:
+        budget = replace(budget, ram_bytes=free_bytes)
+        if footprint.resident_bytes(_build(file, options, _contexts(file, options)[0]), budget.threads) > free_bytes:
+            reporter.note(f"Only {show_size(free_bytes)} of memory can be spared, so smol keeps to that.")
+    folder = file.path.resolve().parent
+    program = fit_program(
+        file, options, budget, lambda: flash_speeds(binary, folder, options, budget.ram_bytes, reporter)
+    )
+    if program.context > (trained := decoder_config(file.metadata).trained_context):
+        reporter.note(f"The model was trained on a context of {trained:,} tokens, and gets worse past that.")
+    if options.route_bias and not program.paging:
+        reporter.note("Every expert fits in memory, so --route-bias changes nothing.")
+    program = with_warm_start(file, program) if warm_start else program
+    return open_executor(binary, file.path, program, budget.threads, reporter)
+
+
+def budget_on(system: System, options: RunOptions) -> planner.Budget:
+    return planner.Budget(
+        ram_bytes=options.ram_bytes or _free_bytes(system),
+        threads=options.threads or system.threads,
+        reserve_bytes=32_000_000 + system.ram_total_bytes // 100,
+        route_bias=options.route_bias,
+    )
+
+
+def fit_program(
+    file: ModelFile, options: RunOptions, budget: planner.Budget, flash: Callable[[], FlashSpeeds]
+) -> Program:
+    """Unless the context is given, it is the longest whose KV cache, when full, leaves half of the budget."""
+    contexts = _contexts(file, options)
+    for context in contexts:
+        program = _build(file, options, context)
+        is_resident = footprint.resident_bytes(program, budget.threads) <= budget.ram_bytes
+        is_modest = footprint.kv_bytes(program, context) <= budget.ram_bytes / 2 or context == contexts[-1]
+        if (is_resident or is_modest) and (fitted := planner.fit(program, budget, flash)):
+            return replace(fitted, emulated_bytes_per_s=options.flash_bytes_per_s or 0)
+    raise _too_small(file, options, budget.ram_bytes, min_ram_bytes(file, options, budget.threads))
+
+
+def min_ram_bytes(file: ModelFile, options: RunOptions, threads: int) -> int:
+    return planner.min_ram_bytes(_build(file, options, _contexts(file, options)[-1]), threads)
+
+
+def flash_speeds(
+    binary: Path | None, folder: Path, options: RunOptions, budget_bytes: int | None, reporter: Reporter
+) -> FlashSpeeds:
+    """From the disk's profile, which is made on first use."""
+    if options.flash_bytes_per_s:
+        return FlashSpeeds.one_at_a_time(options.flash_bytes_per_s)
+    if speeds := saved_flash_speeds(folder):
+        return speeds
+    try:
+        profile = probe_machine(binary, folder, reporter, budget_bytes)
+    except SmolError:
+        reporter.note(f"smol could not time the flash in {folder}, and assumes an eMMC's. `smol probe --dir` says why.")
+        return FlashSpeeds.one_at_a_time(_ASSUMED_FLASH_BYTES_PER_S)
+    with suppress(SmolError):  # It can be measured again.
+        save_profile(profile)
+    return FlashSpeeds(profile.flash)
+
+
+def _free_bytes(system: System) -> int:
+    """The margin is for this process, which has yet to load the tokenizer, and for the system."""
+    return max(0, int(0.95 * system.ram_available_bytes) - 96_000_000)
+
+
+def _contexts(file: ModelFile, options: RunOptions) -> list[int]:
+    trained = decoder_config(file.metadata).trained_context
+    return [options.context] if options.context else sorted({min(trained, n) for n in _DEFAULT_CONTEXTS}, reverse=True)
+
+
+def _build(file: ModelFile, options: RunOptions, context: int) -> Program:
+    if options.route_bias and not decoder_config(file.metadata).n_experts:
+        raise SmolError("--route-bias is for a mixture of experts, and this model is dense. Leave it out.")
+    return build_program(file, context, options.kv, options.experts)
+
+
+def _too_small(file: ModelFile, options: RunOptions, ram_bytes: int, needed_bytes: int) -> SmolError:
+    need = f"with a context of {_contexts(file, options)[-1]:,} tokens this model needs {show_size(needed_bytes)}"
+    if options.ram_bytes:
+        cause = f"A budget of {show_size(ram_bytes)} is too small: {need}. Give --ram {show_size(needed_bytes)} or more"
+    else:
+        cause = f"Only {show_size(ram_bytes)} of memory can be spared, and {need}. Close other programs"
+    return SmolError(f"{cause}, or lower the context with -c.")

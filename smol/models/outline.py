@@ -1,0 +1,41 @@
+"""A model's packed file as it would be, known from a header or a config.json alone. It can be planned, not run."""
+
+from pathlib import Path
+
+from smol.formats.container import OPAQUE_TYPE_ID, Entry
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import ModelFile, Tensor
+from smol.formats.registry import F32
+from smol.formats.repack import plan_units
+from smol.formats.spec import Floats, WeightFormat
+from smol.models.checkpoint import read_config
+from smol.models.decoder import decoder_shapes
+from smol.models.registry import decoder_config
+
+
+class Outline(ModelFile):
+    def __init__(self, metadata: Metadata, tensors: list[Tensor], source: ModelFile | None = None) -> None:
+        units, placed = plan_units(tensors, "scalar")
+        self.metadata, self._source = metadata, source
+        self.entries = [Entry(unit.name, (unit.size_bytes,), OPAQUE_TYPE_ID, unit.size_bytes) for unit in units]
+        self.tensors = {tensor.name: tensor for tensor, _ in placed}
+        self.places = {tensor.name: place for tensor, place in placed}
+        self.is_packed = source is not None and source.target is not None
+        self.size_bytes = sum(unit.size_bytes for unit in units)
+
+    def read_floats(self, tensor: Tensor, matrix: int = 0, rows: range | None = None) -> Floats:
+        """A program asks only for RoPE's factors, which an outline has only if its source does."""
+        assert self._source
+        return self._source.read_floats(self._source.tensors[tensor.name], matrix, rows)
+
+
+def outline_file(file: ModelFile) -> Outline:
+    return Outline(file.metadata, list(file.tensors.values()), file)
+
+
+def outline_checkpoint(folder: Path, fmt: WeightFormat) -> Outline:
+    config, metadata = read_config(folder)
+    tied = config.flag("tie_word_embeddings", False)
+    shapes = decoder_shapes(decoder_config(metadata), config.count("vocab_size"), tied=tied)
+    tensors = [Tensor(name, shape, F32 if len(shape) == 1 or "gate_inp" in name else fmt) for name, shape in shapes]
+    return Outline(metadata, tensors)

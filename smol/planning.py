@@ -1,0 +1,121 @@
+"""Measuring this machine, and forecasting how a model will run."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from smol.devices.presets import PRESETS
+from smol.devices.probe import probe_machine, read_system
+from smol.devices.profile import FlashSpeeds, Profile, save_profile
+from smol.engine import planner
+from smol.engine.backends import choose_binary
+from smol.engine.forecast import Forecast, forecast
+from smol.engine.rehearsal import kernel_bytes_per_s
+from smol.errors import SmolError
+from smol.files import cache_dir
+from smol.launch import budget_on, fit_program, flash_speeds, min_ram_bytes
+from smol.model_cache import outline_model
+from smol.models.registry import build_program
+from smol.options import DEFAULT_OPTIONS, Backend, RunOptions
+from smol.reporter import SILENT, Reporter
+
+_START_TOKENS = 96  # A question, and half of its answer.
+_REHEARSAL_BYTES = 300_000_000  # Past any cache.
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The figures of `start` are repeated at the top."""
+
+    resident_bytes: int
+    flash_bytes_per_token: int
+    predicted_tok_s: float
+    bottleneck: str
+    min_ram_bytes: int
+    ram_bytes: int
+    model_bytes: int
+    context: int
+    threads: int
+    prefill_batch: int
+    read_bytes: int | None  # None if nothing is streamed, as is the next.
+    readers: int | None
+    device: str
+    emulated: bool
+    start: Forecast
+    full_context: Forecast
+
+
+def probe(
+    folder: str | os.PathLike[str] | None = None, *, backend: Backend = "auto", reporter: Reporter = SILENT
+) -> Profile:
+    """Measure this machine and the disk of `folder`, by default the cache's, and keep the profile."""
+    profile = probe_machine(choose_binary(backend, reporter), _made(Path(folder or cache_dir())), reporter)
+    save_profile(profile)
+    return profile
+
+
+def plan(
+    source: str | os.PathLike[str],
+    options: RunOptions = DEFAULT_OPTIONS,
+    *,
+    for_device: str | None = None,
+    reporter: Reporter = SILENT,
+) -> Plan:
+    """What `Model` would do with these options. No weights are downloaded or read."""
+    if for_device is not None and for_device.lower() not in PRESETS:
+        raise SmolError(f"smol has no figures for {for_device!r}. Choose one of {', '.join(PRESETS)}.")
+    file = outline_model(os.fspath(source), reporter)
+    whole = build_program(file, 1, options.kv, options.experts)
+    if for_device:
+        preset = PRESETS[for_device.lower()]
+        threads = options.threads or preset.threads
+        budget = planner.Budget(options.ram_bytes or preset.ram_bytes, threads, route_bias=options.route_bias)
+        speeds = FlashSpeeds.one_at_a_time(options.flash_bytes_per_s or preset.flash_bytes_per_s)
+        program = fit_program(file, options, budget, lambda: speeds)
+        bytes_per_s = preset.weights_per_s * min(1, threads / preset.threads) * file.bits_per_weight / 8
+    else:
+        binary = choose_binary(options.backend, reporter)
+        system = read_system(binary)
+        budget = budget_on(system, options)
+        flash = cache(lambda: flash_speeds(binary, _running_folder(source, file.is_packed), options, None, reporter))
+        program = fit_program(file, options, budget, flash)
+        speeds = flash() if program.paging else FlashSpeeds(())
+        with reporter.task("Timing the kernels"):
+            most_bytes = min(_REHEARSAL_BYTES, system.ram_available_bytes // 4)
+            bytes_per_s = kernel_bytes_per_s(whole, binary, budget.threads, most_bytes)
+    start, full = (
+        forecast(program, budget.threads, n_tokens, speeds, bytes_per_s)
+        for n_tokens in (min(_START_TOKENS, program.context), program.context)
+    )
+    return Plan(
+        resident_bytes=start.resident_bytes,
+        flash_bytes_per_token=start.flash_bytes_per_token,
+        predicted_tok_s=start.predicted_tok_s,
+        bottleneck=start.bottleneck,
+        min_ram_bytes=min_ram_bytes(file, options, budget.threads),
+        ram_bytes=budget.ram_bytes,
+        model_bytes=file.size_bytes,
+        context=program.context,
+        threads=budget.threads,
+        prefill_batch=program.batch,
+        read_bytes=program.paging.slot_bytes if program.paging else None,
+        readers=program.paging.n_readers if program.paging else None,
+        device=for_device.lower() if for_device else "local",
+        emulated=options.flash_bytes_per_s is not None,
+        start=start,
+        full_context=full,
+    )
+
+
+def _running_folder(source: str | os.PathLike[str], is_packed: bool) -> Path:
+    """A packed file runs where it lies, and any other model from the cache."""
+    return Path(source).resolve().parent if is_packed else _made(cache_dir())
+
+
+def _made(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SmolError(f"Could not make the folder {folder}: {error.strerror}. Choose another.") from error
+    return folder.resolve()

@@ -1,0 +1,220 @@
+"""--ram, --flash and the lossy options, `plan` and `probe`, as a user meets them."""
+
+import json
+import re
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+
+import smol as api
+from smol.devices.profile import FlashSpeed, FlashSpeeds, saved_flash_speeds
+from smol.engine.executor import Step
+from smol.launch import prepare_model, start_executor
+from smol.program import expert_layers
+from smol.reporter import SILENT
+from smol.sizes import parse_size
+from tests.command_line import smol
+from tests.tiny_checkpoints import write_tiny_checkpoint
+
+FAST = ("--flash", "100GB")  # Spares each test the probe.
+QUESTION = ("Hello there, and welcome. " * 8, "-n", 6, "--temp", 0, "-c", 256, "--json")
+SIZES = {
+    "llama": {"hidden_size": 256, "intermediate_size": 1536, "num_hidden_layers": 8, "max_position_embeddings": 8192},
+    "granitemoe": {"hidden_size": 256, "intermediate_size": 128, "num_hidden_layers": 8, "num_local_experts": 12},
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """Packed files of about 20 MB, which is well over the executor's own needs."""
+    paths = {}
+    for family, sizes in SIZES.items():
+        folder = tmp_path_factory.mktemp(family)
+        write_tiny_checkpoint(folder / "checkpoint", family, num_experts_per_tok=4, **sizes)
+        api.convert(folder / "checkpoint", folder / "stock.gguf", "f16")
+        paths[family] = api.repack(folder / "stock.gguf", folder / "packed.gguf").path
+    return paths
+
+
+def min_ram_bytes(model, *arguments):
+    refusal = smol("run", model, "Hi", "-c", 256, "--ram", "1MB", *arguments).error()
+    return parse_size(re.search(r"--ram (\S+) or more", refusal)[1])
+
+
+def needs_a_disk(result):
+    if "stay in memory" in result.stderr or "could not time" in result.stderr:
+        pytest.skip("Temporary files stay in memory here.")
+    return result
+
+
+@pytest.mark.parametrize("backend", ["native", "numba"])
+@pytest.mark.parametrize("family", SIZES)
+def test_every_budget_down_to_the_least_gives_the_same_tokens(models, family, backend):
+    expected = smol("run", models[family], *QUESTION, "--backend", backend).json()
+    assert (expected["flash_bytes_per_token"], expected["emulated"]) == (0, False)
+    least, read = min_ram_bytes(models[family]), []
+    for budget in (least, least + 5_000_000, 20_000_000):
+        result = smol("run", models[family], *QUESTION, *FAST, "--backend", backend, "--ram", budget).json()
+        assert (result["tokens"], result["emulated"]) == (expected["tokens"], True)
+        assert result["peak_ram_bytes"] - result["interpreter_ram_bytes"] <= budget
+        read.append(result["flash_bytes_per_token"])
+    assert read[0] > read[1] > read[2] > 0
+    assert "too small" in smol("run", models[family], *QUESTION, "--ram", least - 100_000).error()
+
+
+@pytest.mark.parametrize("threads", [1, 6])
+@pytest.mark.parametrize("family", SIZES)
+def test_the_process_stays_in_its_budget_as_the_context_fills_and_empties(models, family, threads):
+    least = min_ram_bytes(models[family], "-t", threads)
+    for budget in (least, 18_000_000):
+        options = api.RunOptions(threads=threads, context=256, ram_bytes=budget, flash_bytes_per_s=1e11)
+        with closing(start_executor(prepare_model(str(models[family]), options, SILENT), options, SILENT)) as executor:
+            process = psutil.Process(executor.link.process.pid)
+            for step in [
+                Step([1], 0),
+                Step([2] * 255, 1, n_scored=255),
+                Step([3], 0),
+                Step([4] * 200, 1),
+                Step([5], 201),
+            ]:
+                executor.step(step)
+                assert process.memory_info().rss <= budget
+            assert 0.6 * budget < executor.peak_ram_bytes() <= budget
+
+
+def test_a_budget_that_is_too_small_is_refused_before_any_conversion(models, smol_home):
+    result = smol("run", models["llama"].with_name("checkpoint"), "Hi", "--ram", "2MB")
+    assert "or more" in result.error()
+    assert "Converting" not in result.stderr
+
+
+@pytest.mark.parametrize("family", SIZES)
+def test_plan_foresees_a_run(models, family):
+    options = ("-c", 256, "--ram", "16MB", *FAST)
+    plan = smol("plan", models[family], *options, "--json").json()
+    run = smol("run", models[family], "Hello there. " * 15, "-n", 20, "-s", 1, *options, "--json").json()
+    assert plan["min_ram_bytes"] == min_ram_bytes(models[family])
+    assert plan["resident_bytes"] == sum(plan["start"]["memory_bytes"].values()) <= 16_000_000
+    # Random routers are not as skewed as trained ones.
+    assert run["flash_bytes_per_token"] == pytest.approx(
+        plan["flash_bytes_per_token"], rel=0.08 if family == "llama" else 0.9
+    )
+    assert plan["flash_bytes_per_token"] < plan["full_context"]["flash_bytes_per_token"]
+    assert plan["predicted_tok_s"] > 0
+
+
+def test_plan_needs_only_a_checkpoint_s_config(models, tmp_path):
+    checkpoint = models["granitemoe"].with_name("checkpoint")
+    (tmp_path / "config.json").write_bytes((checkpoint / "config.json").read_bytes())
+    api.convert(checkpoint, tmp_path / "default.gguf")
+    options = ("--for-device", "TV-box", "--ram", "9MB", "-c", 128)
+    assert (
+        smol("plan", tmp_path, *options, "--json").json()
+        == smol("plan", tmp_path / "default.gguf", *options, "--json").json()
+    )
+    drawn = smol("plan", tmp_path, *options).stdout
+    assert all(word in drawn for word in ("estimated", "cached experts", "###", "bottleneck", "flash"))
+    assert "ipad-air" in smol("plan", tmp_path, "--for-device", "toaster").error()
+
+
+def test_the_context_shrinks_to_suit_the_budget(models):
+    contexts = [
+        api.plan(models["llama"], api.RunOptions(ram_bytes=ram), for_device="tv-box").context for ram in (10**9, 10**7)
+    ]
+    assert contexts[0] > contexts[1]
+
+
+@pytest.mark.parametrize("backend", ["native", "numba"])
+def test_probe_measures_the_machine_and_keeps_its_profile(backend, tmp_path):
+    found = needs_a_disk(smol("probe", "--dir", tmp_path / "new", "--backend", backend, "--json")).json()
+    assert 0 < found["ram_available_bytes"] <= found["ram_total_bytes"] <= psutil.virtual_memory().total
+    assert 1 <= found["threads"] <= found["cores"] <= psutil.cpu_count()
+    assert found["flash_bytes_per_s"] == saved_flash_speeds(tmp_path).best > 0
+    assert len({point["depth"] for point in found["flash"]}) == 4
+    assert not list((tmp_path / "new").iterdir())
+
+
+@pytest.mark.parametrize("backend", ["native", "numba"])
+def test_probe_never_takes_memory_for_flash(backend):
+    if not Path("/dev/shm").is_dir() or psutil.disk_usage("/dev/shm").free < 70e6:
+        pytest.skip("There is no room in /dev/shm.")
+    assert "stay in memory" in smol("probe", "--dir", "/dev/shm", "--backend", backend).error()
+
+
+def test_the_first_paged_run_probes_and_later_ones_do_not(models, smol_home):
+    arguments = ("run", models["llama"], "Hi", "-n", 3, "--temp", 0, "-c", 256, "--ram", "12MB")
+    first = needs_a_disk(smol(*arguments))
+    assert "Timing the flash" in first.stderr
+    assert re.search(r"MB RAM \| [\d.]+ MB a token, \d+% hits, flash \d+% busy", first.stderr)
+    assert "Timing" not in smol(*arguments).stderr
+    (profile,) = smol_home.glob("profiles/*.json")
+    profile.write_text('{"profile_version": 1, "flash": [{"read_bytes": 0}]}')
+    assert "Timing the flash" in smol(*arguments).stderr
+
+
+def test_a_slow_flash_is_never_faster_than_asked(models):
+    record = api.bench(
+        models["llama"],
+        api.RunOptions(ram_bytes=20_000_000, flash_bytes_per_s=100e6),
+        n_prefill=0, n_decode=8, repeats=1, quality=False, save=False,
+    )  # fmt: skip
+    assert 0 < record["decode_tok_s"] * record["flash_bytes_per_token"] < 110e6
+
+
+def test_the_next_run_starts_with_the_experts_that_were_used_most(models, smol_home):
+    options = api.RunOptions(context=256, ram_bytes=14_000_000, flash_bytes_per_s=1e11)
+    with api.Model(models["granitemoe"], options) as model:
+        assert not any(model._executor.program.paging.scores)
+        model.complete("a" * 40, api.Sampling(temperature=0), 30).finish()
+    (saved,) = smol_home.glob("cache/usage/*/usage.json")
+    counts = json.loads(saved.read_text())["layers"][0]
+    with api.Model(models["granitemoe"], options) as model:
+        program, deadline = model._executor.program, time.monotonic() + 60
+        scores = program.paging.scores[expert_layers(program)[0].gate.unit :][:12]
+        assert scores == pytest.approx([count * sum(scores) / sum(counts) for count in counts])
+        while model._executor.traffic().bytes_read < 0.8 * program.paging.cache_bytes:  # With no token run.
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize("dial", [("--experts", 2), ("--route-bias", 0.25)])
+def test_bench_shows_what_a_lossy_option_costs(models, dial):
+    arguments = ("bench", models["granitemoe"], "--no-speed", "-c", 64, "--chunks", 2, "--ram", "13MB", *FAST)
+    exact, lossy = smol(*arguments, "--json").json(), smol(*arguments, *dial, "--json").json()
+    assert exact["lossless_perplexity"] is None
+    assert lossy["lossless_perplexity"] == exact["perplexity"] != lossy["perplexity"]
+    assert (
+        0.1
+        < lossy["lossy_bytes_saved"]
+        == pytest.approx(1 - lossy["flash_bytes_per_token"] / exact["flash_bytes_per_token"])
+    )
+    assert "fewer bytes read" in smol(*arguments, *dial).stdout
+    assert "(emulated)" in smol("scoreboard").stdout
+
+
+def test_lossy_options_that_cannot_apply_are_refused(models):
+    assert "dense" in smol("run", models["llama"], "Hi", "--experts", 2).error()
+    assert "dense" in smol("run", models["llama"], "Hi", "--route-bias", 0.1).error()
+    assert "has 12 experts" in smol("run", models["granitemoe"], "Hi", "--experts", 13).error()
+    assert "changes nothing" in smol("run", models["granitemoe"], "Hi", "-n", 1, "--route-bias", 0.1).stderr
+    for mistake in (("--route-bias", "nan"), ("--ram", "lots"), ("--flash", 278), ("--ram", "-5MB")):
+        assert smol("run", models["granitemoe"], "Hi", *mistake).status == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("700MB", 7e8), ("1.5G", 1.5e9), ("512mib", 2**29), ("64 m", 64e6), ("278MB/s", 278e6), ("99", 99)],
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+def test_reads_are_as_small_and_as_few_at_once_as_reach_full_speed():
+    rates = {(1000, 1): 10, (1000, 2): 20, (1000, 4): 21, (4000, 1): 20, (4000, 2): 40, (4000, 4): 41, (8000, 2): 40.5}
+    speeds = FlashSpeeds(tuple(FlashSpeed(*trial, rate) for trial, rate in rates.items()))
+    assert (speeds.best_size([1000, 4000, 8000]), speeds.best_depth(4000)) == (4000, 2)
+    assert speeds.rate(2500, 1) == pytest.approx(2500 / 150)
+    assert FlashSpeeds.one_at_a_time(278e6).rate(10**6, 8) == pytest.approx(1e6 / (0.00025 + 1e6 / 278e6))

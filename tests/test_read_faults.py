@@ -1,0 +1,147 @@
+"""Whichever read fails, comes short or comes late, the result is the right logits or a clear error."""
+
+import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import closing
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from smol.engine.executor import Step
+from smol.engine.native_executor import NativeExecutor
+from smol.errors import SmolError
+from smol.kernels.build import FLAGS, SOURCES, find_compiler, native_executor
+from smol.program import expert_layers
+from tests.executors import open_numba
+from tests.hand_programs import assert_same_bits
+from tests.paged_models import MODELS, TOKENS, converse, paged_program, whole_program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="preloads a library")
+
+HEALED = ["fail", "shorten", "delay", "refuse direct"]
+
+
+@pytest.fixture(scope="module")
+def packed(tmp_path_factory):
+    return replace(MODELS["experts"], n_layers=2, n_experts=6, n_experts_used=2).write(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def faulty_library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("faults") / "faulty_reads.so"
+    source = Path(__file__).with_name("faulty_reads.c")
+    subprocess.run([*find_compiler(), "-O1", "-shared", "-fPIC", source, "-o", path], check=True)
+    return path
+
+
+def faulty_preadv(fault, at, log):
+    """As faulty_reads.c, for the Numba executor."""
+    real, numbers = os.preadv, count()
+
+    def preadv(file, buffers, offset):
+        late, direct = next(numbers) - at, fcntl.fcntl(file, fcntl.F_GETFL) & os.O_DIRECT
+        log.append(offset)
+        if (fault == "fail" and late == 0) or (fault == "die" and late >= 0):
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+        if fault == "refuse direct" and direct and late >= 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        if fault == "ignore direct" and direct:
+            return len(buffers[0])
+        if fault == "delay" and late == 0:
+            time.sleep(0.003)
+        got = real(file, buffers, offset)
+        if fault != "shorten" or late != 0 or got < 2:
+            return got
+        buffers[0][got // 2 : got] = b"\x55" * (got - got // 2)
+        return got // 2
+
+    return preadv
+
+
+@pytest.fixture(params=["native", "numba"])
+def run(request, packed, faulty_library, tmp_path):
+    """A function (fault, at) -> the logits of a short run, and the count of its reads."""
+    binary, log_path = native_executor(), tmp_path / "reads"
+    program = paged_program(packed, 0, piece_bytes=10**6)
+    program = replace(program, paging=replace(program.paging, cells=(3, 4, *[expert_layers(program)[0].gate.unit] * 2)))
+
+    def run_once(fault, at):
+        log = []
+        log_path.write_text("")
+        with pytest.MonkeyPatch.context() as patch:
+            if request.param == "numba":
+                patch.setattr(os, "preadv", faulty_preadv(fault, at, log))
+                executor = open_numba(packed.path, program, 1)
+            else:
+                for name, value in {
+                    "LD_PRELOAD": faulty_library,
+                    "FAULT": fault,
+                    "FAULT_AT": at,
+                    "READS": log_path,
+                }.items():
+                    patch.setenv(name, str(value))
+                executor = NativeExecutor(binary, packed.path, program, 2)
+            with closing(executor):
+                steps = [Step(TOKENS[:3], 0, k=0), Step([5], 3, k=0)]
+                logits = np.concatenate([executor.step(step).logits for step in steps])
+        return logits, len(log) + log_path.stat().st_size
+
+    return run_once
+
+
+@pytest.mark.parametrize("fault", HEALED)
+def test_a_passing_fault_in_any_read_changes_nothing(run, fault):
+    expected, n_reads = run("none", 0)
+    assert n_reads > 30
+    for at in range(n_reads):
+        try:
+            assert_same_bits(run(fault, at)[0], expected)
+        except SmolError as error:  # Where the filesystem has no direct reads, there is no second try.
+            assert fault == "fail" and "Could not read" in str(error)
+
+
+def test_a_flash_that_dies_at_any_read_gives_an_error_or_was_no_longer_needed(run):
+    expected, n_reads = run("none", 0)
+    n_errors = 0
+    for at in range(n_reads):
+        try:
+            assert_same_bits(run("die", at)[0], expected)
+        except SmolError as error:
+            assert "packed.gguf: Input/output error" in str(error)
+            n_errors += 1
+    assert n_errors > n_reads / 2
+
+
+def test_direct_reads_that_fill_nothing_are_found_out(run):
+    assert_same_bits(run("ignore direct", 0)[0], run("none", 0)[0])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_pager_and_the_pool_pass_the_sanitizers(sanitizers, tmp_path, monkeypatch):
+    gcc, binary = shutil.which("gcc") or pytest.skip("gcc is not installed"), tmp_path / "executor"
+    sources = [path for path in SOURCES.glob("*.c") if not path.name.startswith("isa_avx")]
+    portable = ["-Davx512_kernels=scalar_kernels", "-Davx2_kernels=scalar_kernels", "-O1", "-g"]
+    checks = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    subprocess.run([gcc, *FLAGS, *portable, *checks, *sources, "-lm", "-o", binary], check=True)
+    # Older sanitizers cannot start where addresses are as random as recent kernels make them.
+    (launcher := tmp_path / "launcher").write_text(f'#!/bin/sh\nexec setarch -R "{binary}" "$@"\n')
+    launcher.chmod(0o755)
+    monkeypatch.setenv("TSAN_OPTIONS", "halt_on_error=1")
+    for name, model in MODELS.items():
+        (folder := tmp_path / name).mkdir()
+        file = model.write(folder)
+        with closing(NativeExecutor(launcher, file.path, whole_program(file), 3)) as executor:
+            expected = converse(executor)
+        for share, rate in [(0, 0), (0.3, 0), (0.6, 5e8)]:
+            program = replace(paged_program(file, share), emulated_bytes_per_s=rate)
+            with closing(NativeExecutor(launcher, file.path, program, 3)) as executor:
+                assert_same_bits(converse(executor), expected)
