@@ -1,21 +1,18 @@
 """Start-up times and peak memory, each beside its bound."""
 
 import argparse
-import os
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import smol
-from benchmarks.measuring import print_header, print_row, spread
+from benchmarks.measuring import SMOL, peak_bytes_of, print_header, print_row, spread
 from smol.engine.footprint import kv_bytes_per_token
 from smol.model_cache import packed_model
 from smol.models.registry import build_program
 from smol.reporter import SILENT
 
-SMOL = [sys.executable, "-m", "smol"]
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 REPEATS = 7
 CONTEXT = 512
@@ -38,11 +35,7 @@ def seconds_to_output(*arguments: str) -> list[float]:
 
 def convert_peak_bytes(source: str, type_name: str) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        command = [*SMOL, "convert", source, "-o", f"{folder}/model.gguf", "--type", type_name]
-        _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if status:
-        raise SystemExit("The conversion failed.")
-    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        return peak_bytes_of("convert", source, "-o", f"{folder}/model.gguf", "--type", type_name)
 
 
 def executor_extra_bytes(path: Path) -> int:

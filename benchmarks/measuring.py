@@ -1,10 +1,23 @@
 """What the benchmarks share."""
 
+import os
 import statistics
+import subprocess
+import sys
 from collections.abc import Iterable, Sequence
 
 from smol.devices import probe
 from smol.kernels.build import native_executor
+
+SMOL = [sys.executable, "-m", "smol"]
+
+
+def peak_bytes_of(*arguments: str) -> int:
+    """Of a smol command. A child inherits its parent's peak, so this is an upper bound."""
+    _, status, usage = os.wait4(subprocess.Popen([*SMOL, *arguments], stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        raise SystemExit(f"smol {arguments[0]} failed.")
+    return usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def memory_bytes_per_s(size_bytes: int, threads: int) -> float:

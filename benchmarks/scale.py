@@ -1,0 +1,140 @@
+"""Synthetic mixtures of experts in the shapes of large ones: repacking, loading and decoding in a small budget.
+
+The weights are random. Only the routing is made to be like Granite's: a quarter of the experts get about half of the
+uses, and neighbouring tokens lean to the same ones. The largest needs 23 GB of disk.
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import closing
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+import smol
+from benchmarks.measuring import peak_bytes_of, print_header, print_row
+from smol.engine.executor import Step
+from smol.formats.metadata import Metadata
+from smol.formats.model_file import ModelFile, Tensor
+from smol.formats.model_writer import stored_tensor, write_model
+from smol.formats.registry import F32, FORMATS
+from smol.formats.spec import Bytes, Floats, WeightFormat
+from smol.launch import start_executor
+from smol.models.decoder import decoder_shapes
+from smol.models.registry import decoder_config
+from smol.program import expert_layers
+from smol.quant.encode import encode
+from smol.reporter import SILENT
+from smol.sizes import parse_size, show_size
+
+
+class Shape(NamedTuple):
+    n_layers: int
+    n_heads: int
+    n_vocab: int
+    ram_bytes: int
+
+
+SHAPES = {"16B": Shape(20, 16, 157_184, 700_000_000), "35B": Shape(40, 32, 248_320, 1_000_000_000)}
+DIM, N_EXPERTS, N_USED = 2048, 256, 8
+POOL_ROWS = 512  # Every matrix repeats so many random rows.
+N_PROMPT, N_DECODED = 48, 48
+# A token's embedding is a constant, a slow drift and a fast one: (size, what is left of it after each token).
+EMBEDDING_PARTS = ((0.2, 1.0), (0.6, 0.95), (1.0, 0.3))
+
+
+def describe(shape: Shape) -> Metadata:
+    counts = {"block_count": shape.n_layers, "context_length": 4096, "embedding_length": DIM}
+    counts |= {"feed_forward_length": 512, "expert_count": N_EXPERTS, "expert_used_count": N_USED}
+    counts |= {"attention.head_count": shape.n_heads, "attention.head_count_kv": 4, "attention.key_length": 128}
+    # Layers add next to nothing, so every router sees the embedding.
+    numbers = {"attention.layer_norm_rms_epsilon": 1e-5, "residual_scale": 1e-3}
+    return Metadata(
+        {"general.architecture": "granitemoe"}
+        | {f"granitemoe.{key}": np.uint32(value) for key, value in counts.items()}
+        | {f"granitemoe.{key}": np.float32(value) for key, value in numbers.items()}
+    )
+
+
+def drifting_rows(rng: np.random.Generator) -> Floats:
+    rows = np.zeros((POOL_ROWS, DIM), np.float32)
+    for size, kept in EMBEDDING_PARTS:
+        part = rng.standard_normal(DIM)
+        for row in rows:
+            row += size * (part := kept * part + np.sqrt(1 - kept**2) * rng.standard_normal(DIM))
+    return rows
+
+
+def write_synthetic(path: Path, shape: Shape) -> None:
+    rng, metadata = np.random.default_rng(0), describe(shape)
+
+    def format_of(name: str, n_dims: int) -> WeightFormat:
+        is_table = name in ("token_embd.weight", "output.weight")
+        return F32 if n_dims == 1 or "gate_inp" in name else FORMATS["Q4_K" if is_table else "Q2_K"]
+
+    def random_rows(n_rows: int, cols: int) -> Floats:
+        return rng.standard_normal((n_rows, cols), np.float32) / np.float32(cols**0.5)
+
+    @cache
+    def pool(fmt: WeightFormat, cols: int, *, is_embedding: bool) -> Bytes:
+        return encode(fmt, drifting_rows(rng) if is_embedding else random_rows(POOL_ROWS, cols))
+
+    def source(tensor: Tensor, matrix: int, rows: range) -> Bytes:
+        if tensor.format is F32:
+            is_norm = len(tensor.shape) == 1
+            return encode(F32, np.ones((1, DIM), np.float32) if is_norm else random_rows(len(rows), DIM))
+        stock = pool(tensor.format, tensor.cols, is_embedding=tensor.name == "token_embd.weight")
+        return stock[np.arange(rows.start, rows.stop) % POOL_ROWS]
+
+    shapes = decoder_shapes(decoder_config(metadata), shape.n_vocab, tied=False)
+    write_model(path, metadata, [stored_tensor(name, s, format_of(name, len(s))) for name, s in shapes], source)
+
+
+def run(path: Path, options: smol.RunOptions) -> list[str]:
+    started = time.perf_counter()
+    with closing(start_executor(ModelFile(path), options, SILENT)) as executor:
+        executor.traffic()
+        loaded = time.perf_counter()
+        executor.step(Step(range(N_PROMPT), 0))
+        before, prompted = executor.traffic(), time.perf_counter()
+        for slot in range(N_PROMPT, N_PROMPT + N_DECODED):
+            executor.step(Step([slot], slot))
+        seconds, traffic = time.perf_counter() - prompted, executor.traffic() - before
+        usage = executor.usage()
+        counts = np.sort([usage[op.gate.unit :][:N_EXPERTS] for op in expert_layers(executor.program)[:-1]])
+        return [
+            f"{loaded - started:.1f}",
+            f"{prompted - loaded:.1f}",
+            f"{N_DECODED / seconds:.2f}",
+            f"{traffic.bytes_read / N_DECODED / 1e6:.0f}",
+            f"{traffic.hit_rate:.0%}",
+            f"{counts[:, -N_EXPERTS // 4 :].sum() / counts.sum():.0%}",
+            f"{executor.peak_ram_bytes() / 1e6:.0f}",
+        ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shapes", nargs="*", default=list(SHAPES), help=" or ".join(SHAPES))
+    parser.add_argument("--dir", type=Path, help="where the files go for the time being")
+    parser.add_argument("--flash", type=parse_size, default=278_000_000)
+    arguments = parser.parse_args()
+    titles = ["load, s", f"{N_PROMPT}-token prompt, s", "tok/s", "MB a token", "hits", "top quarter's uses", "peak MB"]
+    print_header("synthetic", "file", "repack's peak MB", "budget", *titles)
+    for name in arguments.shapes:
+        shape = SHAPES[name]
+        with tempfile.TemporaryDirectory(dir=arguments.dir) as folder:
+            stock, packed = Path(folder) / "stock.gguf", Path(folder) / "packed.gguf"
+            write_synthetic(stock, shape)
+            repack_bytes = peak_bytes_of("repack", str(stock), "-o", str(packed))
+            stock.unlink()
+            options = smol.RunOptions(context=512, ram_bytes=shape.ram_bytes, flash_bytes_per_s=arguments.flash)
+            sizes = [f"{packed.stat().st_size / 1e9:.1f} GB", f"{repack_bytes / 1e6:.0f}", show_size(shape.ram_bytes)]
+            print_row([name, *sizes, *run(packed, options)])
+
+
+if __name__ == "__main__":
+    main()
