@@ -147,7 +147,8 @@ class Route:
     out[:k] = their ids, out[k:] = the softmax of their logits.
 
     In a paged program, an expert that is not among the cache's favourites gets the share 0 if its own is under
-    `min_share`. That spares the best two, and the first four slots, on which all later attention leans.
+    `min_share`. That spares the best two; the first four slots, on which all later attention leans; and unscored
+    tokens, since a prompt reads nearly every expert anyway.
     """
 
     out: Buffer

@@ -107,11 +107,14 @@ def test_a_route_bias_skips_the_same_experts_in_a_batch_in_decoding_and_when_mem
         program = paged_program(packed, 1, route_bias=route_bias, **changes)
         return open_executor(packed.path, with_cached_experts(program, 4))
 
-    batched, exact = opened(0.2), opened(0)
+    batched, exact = opened(0.3), opened(0)
     logits, exact_logits = all_logits(batched, TOKENS[:60]), all_logits(exact, TOKENS[:60])
-    assert_same_bits(decode(opened(0.2), range(60)), logits)
-    assert_same_bits(decode(opened(0.2, reserve_bytes=2**60), range(60)), logits)
+    assert_same_bits(decode(opened(0.3), range(60)), logits)
+    assert_same_bits(decode(opened(0.3, reserve_bytes=2**60), range(60)), logits)
     assert_same_bits(logits[:4], exact_logits[:4])
+    prompt = Step(TOKENS[:60], 0, n_scored=0)
+    after_prompt = [executor.step(prompt) and executor.usage() for executor in (opened(0.3), opened(0))]
+    assert after_prompt[0] == after_prompt[1]
     assert 0 < abs(logits - exact_logits).mean() < 0.5 * exact_logits.std()
     assert batched.traffic().scored_bytes < 0.9 * exact.traffic().scored_bytes
 

@@ -36,7 +36,7 @@ Flash = Annotated[
 ]
 Experts = Annotated[int | None, typer.Option("--experts", metavar="K", min=1, help="Lossy: experts for each token.")]
 RouteBias = Annotated[
-    float, typer.Option("--route-bias", metavar="B", help="Lossy: prefer experts that are in memory, from 0 to 1.")
+    float, typer.Option("--route-bias", metavar="B", help="Lossy: skip uncached experts of less weight. Try 0.1.")
 ]
 
 

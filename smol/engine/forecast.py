@@ -10,7 +10,7 @@ from smol.engine import footprint, planner
 from smol.program import Embed, Experts, Logits, Program, dense_units, expert_layers, min_shares
 
 # The share of expert uses that miss, by the share of a layer's experts that is cached.
-# From `python -m benchmarks.policies`: Granite 3.1 1B-A400M, while it replies to chat, code and maths prompts.
+# Replayed from the routing of Granite 3.1 1B-A400M, while it replied to twelve chat, code and maths prompts.
 _CACHED_SHARES = (0, 0.0625, 0.125, 0.25, 0.375, 0.5, 0.625, 0.75, 0.875, 1)
 _MISS_RATES = (1, 0.83, 0.70, 0.50, 0.35, 0.23, 0.135, 0.07, 0.025, 0)
 # The share of those that is still read, by --route-bias over the mean share.

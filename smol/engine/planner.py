@@ -1,5 +1,6 @@
 """Fitting a program into a budget: what is pinned, streamed and cached, and how it is read."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise, takewhile
@@ -9,7 +10,6 @@ from smol.engine import footprint
 from smol.engine.pieces import cut_into_pieces
 from smol.formats.spec import round_up
 from smol.program import (
-    DropUnscored,
     Logits,
     MatMul,
     Paging,
@@ -83,15 +83,12 @@ def live_cells(program: Program, n_slots: int) -> Sequence[int]:
     return _cells_within(program, program.paging.cells, room // program.paging.step_bytes * program.paging.step_bytes)
 
 
-def with_skipping(program: Program, min_share: float) -> Program:
-    """The first layers stay exact: a skip there costs many times what it does later."""
+def with_skipping(program: Program, route_bias: float) -> Program:
+    """A skip costs less the deeper it is, until the last layer. In the first ones it costs too much."""
     routes = [index for index, op in enumerate(program.ops) if isinstance(op, Route)]
-    lossy = routes[round(_EXACT_LAYERS_SHARE * len(routes)) :]
-    ops = (
-        replace(op, min_share=min_share) if isinstance(op, Route) and index in lossy else op
-        for index, op in enumerate(program.ops)
-        if not isinstance(op, DropUnscored)  # The last layer's cache must see every token, as it does in decoding.
-    )
+    lossy = routes[round(_EXACT_LAYERS_SHARE * len(routes)) : -1]
+    shares = {index: route_bias * (0.6 + 0.65 * math.sqrt(place / len(lossy))) for place, index in enumerate(lossy)}
+    ops = (replace(op, min_share=shares.get(i, 0)) if isinstance(op, Route) else op for i, op in enumerate(program.ops))
     return replace(program, ops=tuple(ops))
 
 

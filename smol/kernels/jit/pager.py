@@ -86,7 +86,8 @@ class Pager:
         self, group: int, route: Floats, slot: int, lent_bytes: int, min_share: float, *, is_scored: bool
     ) -> None:
         capacity = self._cells.capacity(group, self._cells.count_within(self._paging.cache_bytes - lent_bytes))
-        n_misses = self._favourites[group].follow_route(route, capacity, min_share if slot >= _EXACT_SLOTS else 0)
+        may_skip = is_scored and slot >= _EXACT_SLOTS
+        n_misses = self._favourites[group].follow_route(route, capacity, min_share if may_skip else 0)
         self.counts[group + route[: len(route) // 2].astype(np.intp)] += 1
         self.scored_bytes += is_scored * n_misses * self._units[group].size_bytes
 

@@ -36,7 +36,7 @@ void route_paged(const Model *model, const Op *op, const Op *experts, int slot, 
     const int group = experts->weights[0].unit, k = op->buffers[0].width / 2;
     for (int t = 0; t < n; t++) {
         const int capacity = group_capacity(&pager->cells, group, cells_at(model, slot + t));
-        const float min_share = slot + t < EXACT_SLOTS ? 0 : op->floats[0];
+        const float min_share = slot + t < EXACT_SLOTS || t < first_scored ? 0 : op->floats[0];
         float *out = buffer_row(op->buffers[0], t);
         route(model->kernels, out, k, buffer_row(op->buffers[1], t), experts->ints[0]);
         const int n_misses = follow_route(favourites_of(pager, experts), capacity, out, k, min_share, paging->decay);
