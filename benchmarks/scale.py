@@ -22,6 +22,7 @@ from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.model_writer import stored_tensor, write_model
 from smol.formats.registry import F32, FORMATS
 from smol.formats.spec import Bytes, Floats, WeightFormat
+from smol.kernels.build import native_executor
 from smol.launch import start_executor
 from smol.models.decoder import decoder_shapes
 from smol.models.registry import decoder_config
@@ -51,7 +52,7 @@ def describe(shape: Shape) -> Metadata:
     counts |= {"feed_forward_length": 512, "expert_count": N_EXPERTS, "expert_used_count": N_USED}
     counts |= {"attention.head_count": shape.n_heads, "attention.head_count_kv": 4, "attention.key_length": 128}
     # Layers add next to nothing, so every router sees the embedding.
-    numbers = {"attention.layer_norm_rms_epsilon": 1e-5, "residual_scale": 1e-3}
+    numbers = {"attention.layer_norm_rms_epsilon": 1e-5, "residual_scale": 1e-3, "logit_scale": 1}
     return Metadata(
         {"general.architecture": "granitemoe"}
         | {f"granitemoe.{key}": np.uint32(value) for key, value in counts.items()}
@@ -94,6 +95,7 @@ def write_synthetic(path: Path, shape: Shape) -> None:
 
 
 def run(path: Path, options: smol.RunOptions) -> list[str]:
+    native_executor()  # Its build is no part of loading.
     started = time.perf_counter()
     with closing(start_executor(ModelFile(path), options, SILENT)) as executor:
         executor.traffic()

@@ -11,7 +11,7 @@ from smol.engine.executor import Executor
 from smol.errors import SmolError
 from smol.formats.model_file import ModelFile
 from smol.formats.split_files import sibling_parts
-from smol.launch import prepare_model, start_executor
+from smol.launch import check_budget, prepare_model, start_executor
 from smol.models.registry import build_program
 from smol.models.tokenizer import Tokenizer
 from smol.options import DEFAULT_OPTIONS, RunOptions
@@ -75,6 +75,9 @@ def bench(
     options = replace(options, context=max(depth + n_prefill, depth + n_decode, chunk_tokens if quality else 0))
     plain = RunOptions(backend=options.backend, threads=options.threads, context=chunk_tokens, kv=options.kv)
     model = _prepare(os.fspath(source), options, content, reporter)
+    lossless_options = replace(options, experts=None, route_bias=0)
+    if quality and options.is_lossy:
+        check_budget(model.file, lossless_options)
     scored = split_chunks(model.tokens, model.tokenizer, chunk_tokens, chunks) if quality else []
     if quality and chunks and len(scored) < chunks:
         reporter.note(f"The text holds only {len(scored):,} chunks of {chunk_tokens:,} tokens.")
@@ -107,7 +110,7 @@ def bench(
         interpreter_ram_bytes = min(peak_ram_bytes, executor.interpreter_ram_bytes())
         if quality and options.is_lossy:
             stack.close()
-            exact = start(model, replace(options, experts=None, route_bias=0))
+            exact = start(model, lossless_options)
             lossless = measure_quality(exact, model.tokenizer, scored, None, reporter)
         saved = 1 - (scores.bytes_per_token or 0) / lossless.bytes_per_token if lossless.bytes_per_token else None
         record = Record(

@@ -1,11 +1,13 @@
 """From a model and a user's options to a program that fits the machine, and to an executor that runs it."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
-from smol.devices.local import default_threads
+from smol.devices.local import address_space_bytes, default_threads
 from smol.devices.probe import System, probe_machine, read_system
 from smol.devices.profile import FlashSpeeds, save_profile, saved_flash_speeds
 from smol.engine import footprint, planner
@@ -13,6 +15,7 @@ from smol.engine.backends import choose_binary, open_executor
 from smol.engine.executor import Executor
 from smol.engine.usage import with_warm_start
 from smol.errors import SmolError
+from smol.files import cache_dir
 from smol.formats.model_file import ModelFile
 from smol.model_cache import outline_model, packed_model
 from smol.models.registry import build_program, decoder_config
@@ -23,6 +26,7 @@ from smol.sizes import show_size
 
 # A KV cache for all of a long trained context can outweigh the model.
 _DEFAULT_CONTEXTS = (4096, 2048, 1024, 512)
+_GOOD_BATCH = 64
 _ASSUMED_FLASH_BYTES_PER_S = 278e6  # An ordinary eMMC.
 
 
@@ -30,40 +34,41 @@ def prepare_model(source: str, options: RunOptions, reporter: Reporter) -> Model
     """The packed file. Options that the model cannot meet are refused before it is downloaded or repacked."""
 
     def check_options() -> None:
-        if options.ram_bytes or options.experts or options.route_bias:
-            outline = outline_model(source, reporter)
-            needed = min_ram_bytes(outline, options, options.threads or default_threads())
-            if options.ram_bytes and options.ram_bytes < needed:
-                raise _too_small(outline, options, options.ram_bytes, needed)
+        if options.ram_bytes or options.is_lossy:
+            check_budget(outline_model(source, reporter), options)
 
     return packed_model(source, reporter, check_options)
+
+
+def check_budget(file: ModelFile, options: RunOptions) -> None:
+    needed_bytes = min_ram_bytes(file, options, options.threads or default_threads())
+    if options.ram_bytes and options.ram_bytes < needed_bytes:
+        raise _too_small(file, options, options.ram_bytes, needed_bytes)
 
 
 def start_executor(file: ModelFile, options: RunOptions, reporter: Reporter, *, warm_start: bool = False) -> Executor:
     """An executor for a packed file. It may still be loading when this returns."""
     binary = choose_binary(options.backend, reporter)
     system = read_system(binary)
-    budget = budget_on(system, options)
-    free_bytes = _free_bytes(system)
-    if budget.ram_bytes > free_bytes and min_ram_bytes(file, options, budget.threads) <= free_bytes:
-        budget = replace(budget, ram_bytes=free_bytes)
-        if footprint.resident_bytes(_build(file, options, _contexts(file, options)[0]), budget.threads) > free_bytes:
-            reporter.note(f"Only {show_size(free_bytes)} of memory can be spared, so smol keeps to that.")
+    budget = _within_reach(file, options, system, reporter)
     folder = file.path.resolve().parent
     program = fit_program(
-        file, options, budget, lambda: flash_speeds(binary, folder, options, budget.ram_bytes, reporter)
+        file, options, budget, cache(lambda: flash_speeds(binary, folder, options, budget.ram_bytes, reporter))
     )
     if program.context > (trained := decoder_config(file.metadata).trained_context):
         reporter.note(f"The model was trained on a context of {trained:,} tokens, and gets worse past that.")
+    if program.context < _contexts(file, options)[0]:
+        reporter.note(f"To fit in {show_size(budget.ram_bytes)}, the context is {program.context:,} tokens.")
     if options.route_bias and not program.paging:
         reporter.note("Every expert fits in memory, so --route-bias changes nothing.")
     program = with_warm_start(file, program) if warm_start else program
+    file.check_unchanged()
     return open_executor(binary, file.path, program, budget.threads, reporter)
 
 
 def budget_on(system: System, options: RunOptions) -> planner.Budget:
     return planner.Budget(
-        ram_bytes=options.ram_bytes or _free_bytes(system),
+        ram_bytes=options.ram_bytes or min(_free_bytes(system), address_space_bytes() // 2),
         threads=options.threads or system.threads,
         reserve_bytes=32_000_000 + system.ram_total_bytes // 100,
         route_bias=options.route_bias,
@@ -73,13 +78,11 @@ def budget_on(system: System, options: RunOptions) -> planner.Budget:
 def fit_program(
     file: ModelFile, options: RunOptions, budget: planner.Budget, flash: Callable[[], FlashSpeeds]
 ) -> Program:
-    """Unless the context is given, it is the longest whose KV cache, when full, leaves half of the budget."""
+    """Unless the context is given, it is the longest that leaves a prompt long batches. Unused, it costs no memory."""
     contexts = _contexts(file, options)
     for context in contexts:
-        program = _build(file, options, context)
-        is_resident = footprint.resident_bytes(program, budget.threads) <= budget.ram_bytes
-        is_modest = footprint.kv_bytes(program, context) <= budget.ram_bytes / 2 or context == contexts[-1]
-        if (is_resident or is_modest) and (fitted := planner.fit(program, budget, flash)):
+        fitted = planner.fit(_build(file, options, context), budget, flash)
+        if fitted and (not fitted.paging or fitted.batch >= _GOOD_BATCH or context == contexts[-1]):
             return replace(fitted, emulated_bytes_per_s=options.flash_bytes_per_s or 0)
     raise _too_small(file, options, budget.ram_bytes, min_ram_bytes(file, options, budget.threads))
 
@@ -96,6 +99,9 @@ def flash_speeds(
         return FlashSpeeds.one_at_a_time(options.flash_bytes_per_s)
     if speeds := saved_flash_speeds(folder):
         return speeds
+    with suppress(OSError):
+        if not os.access(folder, os.W_OK) and folder.stat().st_dev == cache_dir().stat().st_dev:
+            folder = cache_dir()
     try:
         profile = probe_machine(binary, folder, reporter, budget_bytes)
     except SmolError:
@@ -104,6 +110,21 @@ def flash_speeds(
     with suppress(SmolError):  # It can be measured again.
         save_profile(profile)
     return FlashSpeeds(profile.flash)
+
+
+def _within_reach(file: ModelFile, options: RunOptions, system: System, reporter: Reporter) -> planner.Budget:
+    """The budget, lowered to what the machine can spare."""
+    budget, free_bytes = budget_on(system, options), _free_bytes(system)
+    if budget.ram_bytes <= free_bytes:
+        return budget
+    needed_bytes = min_ram_bytes(file, options, budget.threads)
+    if needed_bytes > system.ram_available_bytes:
+        raise _too_small(file, replace(options, ram_bytes=None), free_bytes, needed_bytes)
+    lowered = min(budget.ram_bytes, max(free_bytes, needed_bytes))
+    whole_bytes = footprint.resident_bytes(_build(file, options, _contexts(file, options)[0]), budget.threads)
+    if lowered < min(budget.ram_bytes, whole_bytes):
+        reporter.note(f"Only {show_size(lowered)} of memory can be spared, so smol keeps to that.")
+    return replace(budget, ram_bytes=lowered)
 
 
 def _free_bytes(system: System) -> int:
@@ -123,9 +144,10 @@ def _build(file: ModelFile, options: RunOptions, context: int) -> Program:
 
 
 def _too_small(file: ModelFile, options: RunOptions, ram_bytes: int, needed_bytes: int) -> SmolError:
-    need = f"with a context of {_contexts(file, options)[-1]:,} tokens this model needs {show_size(needed_bytes)}"
+    context = _contexts(file, options)[-1]
+    need = f"with -c {context} this model needs {show_size(needed_bytes)}"
     if options.ram_bytes:
         cause = f"A budget of {show_size(ram_bytes)} is too small: {need}. Give --ram {show_size(needed_bytes)} or more"
     else:
         cause = f"Only {show_size(ram_bytes)} of memory can be spared, and {need}. Close other programs"
-    return SmolError(f"{cause}, or lower the context with -c.")
+    return SmolError(cause + (", or lower the context with -c." if context > 64 else "."))

@@ -31,6 +31,7 @@ class Model:
             # The executor loads the weights meanwhile.
             self._generator = Generator(self._executor, Tokenizer(self._file.metadata))
             self._executor.peak_ram_bytes()  # Waits for that, so that no reply is timed with it.
+            self._file.check_unchanged()
         except BaseException:
             self._executor.close()
             raise

@@ -34,7 +34,7 @@ class RunOptions:
             ("threads", self.threads, MAX_THREADS),
             ("context", self.context, MAX_CONTEXT),
             ("experts", self.experts, 1024),
-            ("ram_bytes", self.ram_bytes, 10**15),
+            ("The budget in bytes", self.ram_bytes, 10**15),
         ):
             if count is not None and not (isinstance(count, int) and 1 <= count <= most):
                 raise SmolError(f"{name} cannot be {count!r}. Give a whole number from 1 to {most:,}, or leave it out.")

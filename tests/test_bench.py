@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from smol import Reporter, RunOptions
-from smol.engine.executor import Step
+from smol.engine.executor import Step, Traffic
 from smol.launch import start_executor
 from smol.model_cache import packed_model
 from smol.models.tokenizer import Tokenizer
@@ -58,7 +58,7 @@ def test_quality_is_scored_on_each_chunk_s_second_half(size, tiny_gguf, tmp_path
 
 
 def test_both_speed_tests_start_at_the_depth_on_the_text_s_tokens():
-    executor = Mock()
+    executor = Mock(traffic=Traffic)
     measure_speed(executor, [5, 6, 7], n_prefill=3, n_decode=2, depth=2, repeats=2, reporter=Reporter())
     steps = [(call.args[0].start, call.args[0].tokens) for call in executor.step.call_args_list]
     fill, prefill, decode = (0, [5, 6]), (2, [7, 5, 6]), [(2, [7]), (3, [5])]

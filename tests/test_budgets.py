@@ -2,18 +2,24 @@
 
 import json
 import re
+import shutil
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 
 import smol as api
+from smol.devices.link import Link
+from smol.devices.probe import System
 from smol.devices.profile import FlashSpeed, FlashSpeeds, saved_flash_speeds
 from smol.engine.executor import Step
-from smol.launch import prepare_model, start_executor
-from smol.program import expert_layers
+from smol.engine.planner import Budget
+from smol.formats.model_file import ModelFile
+from smol.launch import fit_program, prepare_model, start_executor
+from smol.program import dense_units, expert_layers
 from smol.reporter import SILENT
 from smol.sizes import parse_size
 from tests.command_line import smol
@@ -218,3 +224,46 @@ def test_reads_are_as_small_and_as_few_at_once_as_reach_full_speed():
     assert (speeds.best_size([1000, 4000, 8000]), speeds.best_depth(4000)) == (4000, 2)
     assert speeds.rate(2500, 1) == pytest.approx(2500 / 150)
     assert FlashSpeeds.one_at_a_time(278e6).rate(10**6, 8) == pytest.approx(1e6 / (0.00025 + 1e6 / 278e6))
+
+
+def test_a_lossy_run_has_the_same_cache_on_any_flash(models):
+    options, file = api.RunOptions(context=256, route_bias=0.2), ModelFile(models["granitemoe"])
+    deep = FlashSpeeds(tuple(FlashSpeed(1 << 20, depth, 1e8 * depth) for depth in (1, 2, 4, 8)))
+    first, second = (
+        fit_program(file, options, Budget(14_000_000, 2, route_bias=0.2), lambda speeds=speeds: speeds).paging
+        for speeds in (deep, FlashSpeeds.one_at_a_time(1e8))
+    )
+    assert (first.cells, first.cache_bytes) == (second.cells, second.cache_bytes)
+
+
+def test_a_file_that_is_replaced_while_it_opens_is_refused(models, tmp_path):
+    file = ModelFile(shutil.copy(models["llama"], tmp_path / "model.gguf"))
+    shutil.copy(models["llama"], tmp_path / "new.gguf").replace(file.path)
+    with pytest.raises(api.SmolError, match="replaced"):
+        start_executor(file, api.RunOptions(), SILENT)
+
+
+@pytest.mark.parametrize("backend", ["native", "numba"])
+def test_a_resident_model_outlives_its_file(models, tmp_path, backend):
+    path, greedy = shutil.copy(models["llama"], tmp_path / "model.gguf"), api.Sampling(temperature=0)
+    with api.Model(path, api.RunOptions(backend=backend, context=64)) as model:
+        expected = model.complete("Hello", greedy, 5).finish().tokens
+        path.write_bytes(b"")
+        assert model.complete("Hello", greedy, 5).finish().tokens == expected
+
+
+def test_an_abandoned_prompt_is_not_read_to_its_end(models):
+    options = api.RunOptions(context=256, ram_bytes=12_000_000, flash_bytes_per_s=2e7)
+    with closing(start_executor(ModelFile(models["llama"]), options, SILENT)) as executor:
+        before = executor.traffic()
+        with patch.object(Link, "_receive", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+            executor.step(Step([1] * 8, 0))
+        assert (executor.traffic() - before).n_uses < len(dense_units(executor.program)) / 2
+
+
+def test_a_budget_past_the_machine_s_memory_is_not_believed(models):
+    with patch("smol.launch.read_system", return_value=System(10**9, 115_000_000, 2, "scalar")):
+        assert "can be spared" in smol("run", models["llama"], "Hi", "--ram", "9G", "-c", 10**6).error()
+        result = smol("run", models["llama"], *QUESTION, *FAST, "--ram", "9G")
+    assert "smol keeps to that" in result.stderr
+    assert result.json()["peak_ram_bytes"] < 14_000_000

@@ -35,7 +35,7 @@ def test_a_cached_model_runs_without_the_converter_s_imports(tiny_gguf):
 
 def test_the_manual_names_every_flag():
     docs = Path(__file__).parent.parent / "docs"
-    words = set(re.findall(r"[\w-]+", (docs / "commands.md").read_text() + (docs / "bench.md").read_text()))
+    words = set(re.findall(r"[\w-]+", "".join(page.read_text() for page in docs.glob("*.md"))))
     commands = [typer.main.get_command(app)]
     for command in commands:
         commands += getattr(command, "commands", {}).values()

@@ -90,8 +90,8 @@ def test_a_full_context_is_reported(tiny_gguf):
     assert "context of 16 tokens is full" in result.stderr
 
 
-def test_a_context_too_large_for_any_machine_is_refused(tiny_gguf):
-    assert "-c" in smol("run", tiny_gguf, "Hello", "-c", 10**13).error()
+def test_a_context_too_large_for_the_budget_is_refused(tiny_gguf):
+    assert "-c" in smol("run", tiny_gguf, "Hello", "-c", 2**24, "--ram", "1GB").error()
 
 
 def test_sampling_flags_mean_what_the_api_s_fields_do(tiny_gguf):

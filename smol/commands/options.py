@@ -56,7 +56,7 @@ def run_options(
             threads=threads,
             context=context,
             kv=kv,
-            ram_bytes=None if ram is None else max(1, parse_size(ram)),
+            ram_bytes=None if ram is None else parse_size(ram),
             flash_bytes_per_s=None if flash is None else parse_size(flash),
             experts=experts,
             route_bias=route_bias,

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -57,3 +58,13 @@ def ram_bytes() -> tuple[int, int]:
         held = int(dict(map(str.split, Path("/sys/fs/cgroup/memory.stat").read_text().splitlines()))["anon"])
         return min(memory.total, limit), min(memory.available, max(0, limit - held))
     return memory.total, memory.available
+
+
+def address_space_bytes() -> int:
+    """What `ulimit` lets a process map. A paged model maps up to twice what it holds."""
+    if sys.platform == "win32":
+        return sys.maxsize
+    import resource
+
+    limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min(limit if limit >= 0 else sys.maxsize for limit in limits)

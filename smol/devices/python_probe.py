@@ -45,7 +45,7 @@ def time_flash(folder: Path, trials: Sequence[tuple[int, int]]) -> list[float]:
                 return [_time_reads(flash, size, depth) for size, depth in trials]
     except OSError as error:
         raise SmolError(
-            f"Could not write a test file of {_FILE_BYTES // 10**6} MB in {folder}: {error.strerror}. "
+            f"Could not write a test file of {_FILE_BYTES >> 20} MiB in {folder}: {error.strerror}. "
             "Choose another folder with --dir."
         ) from error
 

@@ -1,6 +1,5 @@
 """The executor that runs in this process, on Numba's kernels: the fallback where the native one can't be built."""
 
-import mmap
 import re
 import sys
 from collections.abc import Iterator, Sequence
@@ -26,6 +25,7 @@ from smol.program import Program
 from smol.reporter import SILENT, Reporter
 
 PACKED_TARGET = "scalar"  # On any CPU, the kernels read the layouts of this target, which x86's share.
+_CACHE_LINE_BYTES = 64
 
 
 class NumbaExecutor(Executor):
@@ -37,7 +37,7 @@ class NumbaExecutor(Executor):
         self.isa, self.threads, self.program = host_isa(), threads, program
         self._path = path
         self._n_filled = 0
-        _check_file(path, program)
+        file = _open_file(path, program)
         self._pager = Pager(path, program, lambda: ram_bytes()[1]) if program.paging else None
         self._most_slots = 0
         try:
@@ -46,11 +46,11 @@ class NumbaExecutor(Executor):
                 self._interpreter: Interpreter | None = (
                     PagedInterpreter(self._pager, program, threads)
                     if self._pager
-                    else Interpreter(_map_units(path, program), program, threads)
+                    else Interpreter(_read_units(file, program), program, threads)
                 )
         except MemoryError as error:
             raise SmolError(
-                f"There is too little memory for a context of {program.context:,} tokens. Lower it with -c."
+                f"The system refused memory for the model and a context of {program.context:,}. Lower -c or --ram."
             ) from error
         except OSError as error:
             raise SmolError(
@@ -112,7 +112,7 @@ class NumbaExecutor(Executor):
         if self._pager:
             self._pager.close()
             self._pager = None
-        self._interpreter = None  # It holds the only references to the mapped file and the caches.
+        self._interpreter = None  # It holds the only references to the weights and the caches.
 
     def _open_interpreter(self) -> Interpreter:
         if self._interpreter is None:
@@ -143,19 +143,23 @@ class NumbaExecutor(Executor):
         self._n_filled = end
 
 
-def _check_file(path: Path, program: Program) -> None:
+def _open_file(path: Path, program: Program) -> ModelFile:
     """The kernels check no bounds, so the file must be the one that the program describes."""
     model = ModelFile(path)
     if not is_packed_for(model, PACKED_TARGET):
         raise SmolError(f"{path} is not packed for the Numba executor. Run `smol repack --for {PACKED_TARGET}` on it.")
     if any(unit.offset_bytes + unit.size_bytes > model.size_bytes for unit in program.units):
         raise SmolError(f"{path} is shorter than its program expects. Load the model again.")
+    return model
 
 
-def _map_units(path: Path, program: Program) -> list[Bytes]:
-    try:
-        with path.open("rb") as file:
-            data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-            return [data[unit.offset_bytes :][: unit.size_bytes] for unit in program.units]
-    except OSError as error:
-        raise SmolError(f"Could not map {path}: {error.strerror}. Free some memory, or use a smaller file.") from error
+def _read_units(file: ModelFile, program: Program) -> list[Bytes]:
+    """Read, not mapped: a file that is cut later cannot crash the run."""
+    units = []
+    for unit in program.units:
+        room = np.empty(unit.size_bytes + _CACHE_LINE_BYTES, np.uint8)
+        units.append(room[-room.ctypes.data % _CACHE_LINE_BYTES :][: unit.size_bytes])
+        file.read_into(units[-1], unit.offset_bytes)
+        units[-1].flags.writeable = False
+    file.check_unchanged()
+    return units

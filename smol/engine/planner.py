@@ -23,7 +23,7 @@ HALF_LIFE_TOKENS = 16
 
 _READ_SIZES = (256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20)
 _BATCHES = (512, 256, 128, 64, 32, 16, 8)
-_MIN_SLOTS = 2
+_MIN_SLOTS, _LOSSY_SLOTS = 2, 5
 _EXACT_LAYERS_SHARE = 1 / 8
 _MAX_SLOTS_SHARE = 0.05  # Of the budget.
 _HUGE_PAGE_BYTES = 2 << 20
@@ -61,7 +61,8 @@ def fit(program: Program, budget: Budget, flash: Callable[[], FlashSpeeds]) -> P
     for piece_bytes in (best_size, *(size for size in reversed(_READ_SIZES) if size < best_size)):
         slot_bytes = max(piece_bytes, expert_bytes)
         n_readers = max(2, speeds.best_depth(slot_bytes))
-        n_slots = n_readers + 3
+        # Slots take room from the cells, which a lossy choice leans on. So there, no timing may set their number.
+        n_slots = _LOSSY_SLOTS if budget.route_bias else n_readers + 3
         can_shrink = piece_bytes > max(_READ_SIZES[0], expert_bytes)
         if can_shrink and n_slots * slot_bytes > _MAX_SLOTS_SHARE * budget.ram_bytes:
             continue

@@ -94,6 +94,7 @@ class ModelFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._identity = _identity(path)
         self.parts, stored, self.entries = read_parts(path)
         self.size_bytes = sum(part.stat().st_size for part in self.parts)
         version = stored.integer(VERSION_KEY, FORMAT_VERSION)
@@ -122,6 +123,11 @@ class ModelFile:
         tensors = self.tensors.values()
         return 8 * sum(tensor.size_bytes for tensor in tensors) / sum(tensor.n_weights for tensor in tensors)
 
+    def check_unchanged(self) -> None:
+        """Refuse a file that is no longer the one whose header was read."""
+        if _identity(self.path) != self._identity:
+            raise SmolError(f"{self.path} was changed or replaced while smol opened it. Run the command again.")
+
     def check_readable(self) -> None:
         """Refuse, before long work, a type that nothing decodes."""
         for fmt in {tensor.format for tensor in self.tensors.values()}:
@@ -140,12 +146,15 @@ class ModelFile:
         return tensor.format.decode(stock, tensor.cols)
 
     def read_bytes(self, offset: int, size: int, part: int = 0) -> Bytes:
+        return self.read_into(np.empty(size, np.uint8), offset, part)
+
+    def read_into(self, data: Bytes, offset: int, part: int = 0) -> Bytes:
         # Plain reads, not a mapping: memory stays flat, and a file that shrinks gives an error, not SIGBUS.
-        path, data = self.parts[part], np.empty(size, np.uint8)
+        path = self.parts[part]
         try:
             with path.open("rb") as file:
                 file.seek(offset)
-                complete = file.readinto(data.data) == size
+                complete = file.readinto(data.data) == len(data)
         except OSError as error:
             raise SmolError(f"Could not read {path}: {error.strerror}. Check the file and its disk.") from error
         if not complete:
@@ -179,6 +188,14 @@ class ModelFile:
             raise SmolError(
                 f"{self.path} has a damaged table of tensors ({error}). Convert or repack the model again."
             ) from error
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    try:
+        stat = path.stat()
+    except OSError:
+        return ()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _is_storage(key: str) -> bool:

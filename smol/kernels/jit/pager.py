@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 
 from smol.formats.spec import Bytes, Floats
 from smol.kernels.jit.cells import Cells
@@ -38,7 +39,7 @@ class Pager:
         self._order, self._cursor = dense_units(program), 0
         self._ring: deque[_Read] = deque()
         self._misses: deque[_Read] = deque()
-        self._withheld_bytes = self._lent_bytes = 0
+        self._withheld_bytes = self._first_rss_bytes = 0
         self._wanted = np.zeros(len(program.units), np.bool_)
         scores = np.array(self._paging.scores or [0] * len(program.units), np.float32)
         self._favourites: dict[int, Favourites] = {}
@@ -52,8 +53,7 @@ class Pager:
             elif isinstance(op, RmsNorm | AddBias):
                 for weight in weights_of(op):
                     self.vectors[weight.unit] = self.read_part(weight.unit, 0, self._units[weight.unit].size_bytes)
-                    self.vectors[weight.unit].flags.writeable = False  # As a mapped file is: one compiled kernel.
-        self._fixed_bytes = sum(map(len, (*self._slots, *self.vectors.values())))
+                    self.vectors[weight.unit].flags.writeable = False  # As when resident, so one kernel serves both.
         self.counts = np.zeros(len(program.units))
         self.peak_bytes = self.n_uses = self.n_misses = self.scored_bytes = self.n_scored = 0
 
@@ -63,6 +63,7 @@ class Pager:
 
     def begin_pass(self, lent_bytes: int) -> None:
         """Makes room for what the pass borrows, and gives cells back while the system is short of memory."""
+        self._first_rss_bytes = self._first_rss_bytes or psutil.Process().memory_info().rss
         self._drop(self._misses)  # An interrupted pass may have left some, or lost a slot.
         self._free_slots = [slot for slot in self._slots if all(slot is not read.slot for read in self._ring)]
         room_bytes = self._paging.cache_bytes - lent_bytes
@@ -72,7 +73,6 @@ class Pager:
         else:
             self._withheld_bytes -= min(self._withheld_bytes, max(0, spare_bytes - self._paging.reserve_bytes) // 8)
         self._cells.resize(room_bytes - max(0, self._withheld_bytes))
-        self._lent_bytes = lent_bytes
         self._read_ahead()
 
     def count_scored(self, lent_bytes: int) -> None:
@@ -131,8 +131,8 @@ class Pager:
             start_some()
 
     def end_pass(self) -> None:
-        filled_bytes = sum(map(len, self._cells.held.values()))
-        self.peak_bytes = max(self.peak_bytes, self._fixed_bytes + self._lent_bytes + filled_bytes)
+        """The peak is measured, as the growth of the process since its first pass."""
+        self.peak_bytes = max(self.peak_bytes, psutil.Process().memory_info().rss - self._first_rss_bytes)
 
     def _start(self, unit: int) -> _Read:
         slot, place = self._free_slots.pop(), self._units[unit]

@@ -23,7 +23,7 @@ typedef struct {
 
 Flash *open_flash(const char *path, float emulated_rate);
 
-/* Through the page cache, into any memory. Like the next, it returns 0, CUT_OFF or an errno, and any thread may call. */
+/* Through the page cache, into any memory. Like the next, it returns 0, CUT_OFF or an errno, on any thread. */
 int read_cached(Flash *flash, uint8_t *to, uint64_t offset, uint64_t size);
 
 /* Reads whole pages into the aligned `pages`, so the data starts at offset % FLASH_PAGE. Call `stop_caching` first. */

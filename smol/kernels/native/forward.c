@@ -92,7 +92,7 @@ static void run_expert_layer(const Model *model, const Op *next, const Op *op, i
     run_experts(&job, model->pager, guesses, n_guesses);
 }
 
-void run_pass(Model *model, const int32_t *tokens, int start, int n_tokens, int first_scored) {
+bool run_pass(Model *model, const int32_t *tokens, int start, int n_tokens, int first_scored) {
     Pager *pager = model->pager;
     model->pass_length = n_tokens;
     if (pager) {
@@ -102,6 +102,7 @@ void run_pass(Model *model, const int32_t *tokens, int start, int n_tokens, int 
     }
     int first = 0;
     for (const Op *next = model->program.ops; next->kind != LOGITS && first < n_tokens; next++) {
+        if ((pager || n_tokens > 1) && next->n_weights && client_moved_on()) return false;
         const Op op = placed(model, next, first);
         const int n = n_tokens - first;
         pool_foresee(starts_after(model, next));
@@ -126,6 +127,7 @@ void run_pass(Model *model, const int32_t *tokens, int start, int n_tokens, int 
             }
         }
     }
+    return true;
 }
 
 void run_head(const Model *model, int first, int n) {

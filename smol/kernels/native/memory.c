@@ -8,7 +8,8 @@
 enum { SMALL = 64 << 10 };
 
 static _Noreturn void fail_to_allocate(uint64_t size) {
-    fail("The system refused %.0f MB of memory. Give a budget with --ram, or close other programs.", (double)size / 1e6);
+    fail("The system refused %.0f MB of memory. Give a budget with --ram, or close other programs.",
+         (double)size / 1e6);
 }
 
 static uint8_t *map_pages(void *at, uint64_t size) {

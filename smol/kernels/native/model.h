@@ -29,7 +29,9 @@ void make_room(Model *model, int n_slots, int n_tokens, int n_scored);
 /* The cells that decoding would have for the token in `slot`. */
 int cells_at(const Model *model, int slot);
 
-INLINE Buffer logits_buffer(const Model *model) { return (Buffer){(float *)model->logits.data, model->program.n_vocab}; }
+INLINE Buffer logits_buffer(const Model *model) {
+    return (Buffer){(float *)model->logits.data, model->program.n_vocab};
+}
 
 INLINE const uint8_t **starts_after(const Model *model, const Op *op) {
     return model->starts ? model->starts + (op - model->program.ops) * pool_threads() : NULL;

@@ -1,4 +1,4 @@
-/* Brings weights from flash as a pass needs them, and keeps what there is room for. docs/streaming.md has the design. */
+/* Brings weights from flash as a pass needs them, and keeps what there is room for. See docs/streaming.md. */
 #pragma once
 
 #include "cells.h"

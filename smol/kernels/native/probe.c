@@ -46,7 +46,7 @@ double measure_bandwidth(const Kernels *kernels, uint64_t size) {
 }
 
 static _Noreturn void fail_to_write(const char *folder) {
-    fail("Could not write a test file of %d MB in %s: %s. Choose another folder with --dir.", FILE_BYTES / 1000000,
+    fail("Could not write a test file of %d MiB in %s: %s. Choose another folder with --dir.", FILE_BYTES >> 20,
          folder, strerror(errno));
 }
 
@@ -60,7 +60,8 @@ static Flash *write_test_file(const char *folder) {
     unlink(path);
     uint64_t *words = allocate(WRITE_BYTES), state = 1;
     for (int at = WRITE_BYTES; at <= FILE_BYTES; at += WRITE_BYTES) {
-        for (int i = 0; i < WRITE_BYTES / 8; i++) words[i] = state = state * 6364136223846793005u + 1442695040888963407u;
+        for (int i = 0; i < WRITE_BYTES / 8; i++)
+            words[i] = state = state * 6364136223846793005u + 1442695040888963407u;
         errno = ENOSPC; /* What a short write means. */
         if (write(file, words, WRITE_BYTES) != WRITE_BYTES || (at % SYNC_BYTES == 0 && fsync(file)))
             fail_to_write(folder);

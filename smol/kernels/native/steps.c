@@ -74,7 +74,7 @@ ReplyKind serve_step(Model *model, Request *request) {
     for (int first = 0; first < n && !(first && client_moved_on()); first += length) {
         const int count = MIN(length, n - first), scored = MAX(0, MIN(count, first_scored - first));
         for (int i = first; i < first + count; i++) link_slot(&model->cache, start + i, parents[i]);
-        run_pass(model, tokens + first, start + first, count, scored);
+        if (!run_pass(model, tokens + first, start + first, count, scored)) break;
         if (!send_rows(model, scored, count, &wanted)) return NOT_FINITE;
     }
     return DONE;
@@ -90,7 +90,7 @@ ReplyKind serve_greedy(Model *model, Request *request) {
     const int32_t *stops = take_words(request, n_stops);
     for (int slot = start; slot < start + n && !(slot > start && client_moved_on()); slot++) {
         link_slot(&model->cache, slot, slot - 1);
-        run_pass(model, &token, slot, 1, 0);
+        if (!run_pass(model, &token, slot, 1, 0)) break;
         run_head(model, 0, 1);
         const float top = model->kernels->largest(logits_buffer(model).data, n_vocab);
         if (top != top) return NOT_FINITE;
