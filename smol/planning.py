@@ -22,6 +22,8 @@ from smol.reporter import SILENT, Reporter
 
 _START_TOKENS = 96  # A question, and half of its answer.
 _REHEARSAL_BYTES = 300_000_000  # Past any cache.
+# Of the arithmetic, which then comes in many small jobs. Measured on Granite and SmolLM2.
+_PAGED_SLOWDOWN, _NUMBA_PAGED_SLOWDOWN = 1.15, 2.3
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ def plan(
         with reporter.task("Timing the kernels"):
             most_bytes = min(_REHEARSAL_BYTES, system.ram_available_bytes // 4)
             bytes_per_s = kernel_bytes_per_s(whole, binary, budget.threads, most_bytes)
+        if program.paging:
+            bytes_per_s /= _PAGED_SLOWDOWN if binary else _NUMBA_PAGED_SLOWDOWN
     start, full = (
         forecast(program, budget.threads, n_tokens, speeds, bytes_per_s)
         for n_tokens in (min(_START_TOKENS, program.context), program.context)

@@ -16,6 +16,7 @@ _MISS_RATES = (1, 0.83, 0.70, 0.50, 0.35, 0.23, 0.135, 0.07, 0.025, 0)
 # The share of those that is still read, by --route-bias over the mean share.
 _MIN_SHARES = (0, 0.4, 0.64, 0.8, 1, 1.6, 8)
 _READS_LEFT = (1, 0.95, 0.75, 0.55, 0.36, 0.15, 0.12)
+_INTERFERENCE = 0.3  # Reading and arithmetic share the cores and the memory.
 _HIDDEN_SHARE = 0.7  # Of the experts' arithmetic, which goes on while a layer's misses load.
 
 
@@ -68,7 +69,8 @@ def forecast(program: Program, threads: int, n_tokens: int, flash: FlashSpeeds, 
         expert_seconds += n_misses * size / flash.rate(size, min(paging.n_readers, max(1, n_misses / 2)))
     # The ring runs beside all the arithmetic, but a layer's misses are known only once its router has run.
     hidden_seconds = min(expert_seconds, _HIDDEN_SHARE * used_bytes / bytes_per_s)
-    seconds = max(dense_seconds + expert_seconds, compute_seconds + expert_seconds - hidden_seconds)
+    beside_seconds = compute_seconds - hidden_seconds
+    seconds = expert_seconds + max(dense_seconds, beside_seconds) + _INTERFERENCE * min(dense_seconds, beside_seconds)
     memory |= {
         "buffers": footprint.buffer_bytes(program, 1),
         "read slots": planner.slots_bytes(paging),

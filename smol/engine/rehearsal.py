@@ -20,7 +20,7 @@ from smol.program import Attention, Embed, Experts, Logits, Op, Program, Unit, W
 from smol.reporter import SILENT
 
 _CONTEXT = 32
-_SECONDS = 0.5
+_SECONDS = 1.0
 _MIN_STEPS = 4
 
 
@@ -41,7 +41,7 @@ def kernel_bytes_per_s(program: Program, binary: Path | None, threads: int, max_
                 started = time.perf_counter()
                 executor.step(Step([0], _CONTEXT - 1))
                 seconds.append(time.perf_counter() - started)
-    return bytes_per_token(sample, _CONTEXT) / statistics.median(seconds)
+    return bytes_per_token(sample, _CONTEXT) / statistics.fmean(seconds)
 
 
 def _sample(program: Program, share: float) -> Program:
