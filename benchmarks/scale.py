@@ -1,7 +1,7 @@
 """Synthetic mixtures of experts in the shapes of large ones: repacking, loading and decoding in a small budget.
 
-The weights are random. Only the routing is made to be like Granite's: a quarter of the experts get about half of the
-uses, and neighbouring tokens lean to the same ones. The largest needs 23 GB of disk.
+The weights are random. Only the routing is made to be like Granite's: some experts get far more
+of the uses, and neighbouring tokens lean to the same ones. The largest needs 23 GB of disk.
 """
 
 import argparse

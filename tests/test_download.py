@@ -14,6 +14,7 @@ from huggingface_hub import constants
 from smol.errors import SmolError
 from smol.models import download
 from smol.models.hub import is_hub_id
+from smol.planning import plan
 from smol.quant.convert import convert
 from tests.recording_reporter import RecordingReporter
 from tests.tiny_checkpoints import write_tiny_checkpoint
@@ -194,3 +195,8 @@ def test_a_download_that_breaks_off_can_be_tried_again(hub, monkeypatch):
     assert_refused(hub, "try again")
     hub.cut = None
     assert converted(hub) == converted(hub, hub.folder)
+
+
+def test_planning_fetches_only_the_config(hub):
+    assert plan("acme/tiny", for_device="tv-box") == plan(hub.folder, for_device="tv-box")
+    assert hub.fetched == ["config.json"]
