@@ -21,7 +21,8 @@ class PagedInterpreter(Interpreter):
     def __init__(self, pager: Pager, program: Program, threads: int) -> None:
         self._pager = pager
         self._most_slots = 0  # The KV cache keeps the pages that it has touched.
-        self._heap_bytes = 0
+        assert program.paging
+        self._heap_bytes = self._bookkeeping_bytes = min(_BOOKKEEPING_BYTES, program.paging.cache_bytes // 32)
         self._groups: Iterator[int] = iter(())
         # Until a pass has tokens, only the vectors are looked at.
         empty = np.zeros(0, np.uint8)
@@ -34,7 +35,7 @@ class PagedInterpreter(Interpreter):
             self._most_slots = max(self._most_slots, end)
             self._scratch.use(4 * n_tokens * self._program.scratch_width)
             # Temporaries are about as large as the scratch, and the allocator may keep what they took.
-            self._heap_bytes = max(self._heap_bytes, _BOOKKEEPING_BYTES + self._scratch.used_bytes)
+            self._heap_bytes = max(self._heap_bytes, self._bookkeeping_bytes + self._scratch.used_bytes)
             self._pager.begin_pass(self._lent_bytes(self._most_slots, n_tokens) + self._heap_bytes)
         for slot in range(end - batch.n_scored, end):
             self._pager.count_scored(self._lent_bytes(slot + 1, 1))
