@@ -93,7 +93,8 @@ class Model:
     def __exit__(self, kind: object, *details: object) -> None:
         if kind:  # The executor may be in the middle of a long pass.
             self._executor.close()
-        self.close()
+        else:
+            self.close()
 
     @cached_property
     def _template(self) -> ChatTemplate | None:

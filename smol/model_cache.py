@@ -34,9 +34,7 @@ def outline_model(source: str, reporter: Reporter) -> "Outline":
     from smol.models.outline import outline_checkpoint, outline_file
 
     if file := _open_source(source) or _find(source, model_folder(source), local_target()):
-        outline = outline_file(file)
-        outline.is_packed &= file.path == Path(source)
-        return outline
+        return outline_file(file)
     folder = Path(source)
     if is_hub_id(source):
         from smol.models.download import download_config

@@ -80,7 +80,7 @@ def plan(
         binary = choose_binary(options.backend, reporter)
         system = read_system(binary)
         budget = budget_on(system, options)
-        flash = cache(lambda: flash_speeds(binary, _running_folder(source, file.is_packed), options, None, reporter))
+        flash = cache(lambda: flash_speeds(binary, _running_folder(file.packed_path), options, None, reporter))
         program = fit_program(file, options, budget, flash)
         speeds = flash() if program.paging else FlashSpeeds(())
         with reporter.task("Timing the kernels"):
@@ -112,9 +112,9 @@ def plan(
     )
 
 
-def _running_folder(source: str | os.PathLike[str], is_packed: bool) -> Path:
+def _running_folder(packed_path: Path | None) -> Path:
     """A packed file runs where it lies, and any other model from the cache."""
-    return Path(source).resolve().parent if is_packed else _made(cache_dir())
+    return packed_path.resolve().parent if packed_path else _made(cache_dir())
 
 
 def _made(folder: Path) -> Path:

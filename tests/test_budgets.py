@@ -138,7 +138,7 @@ def test_probe_measures_the_machine_and_keeps_its_profile(backend, tmp_path):
     found = needs_a_disk(smol("probe", "--dir", tmp_path / "new", "--backend", backend, "--json")).json()
     assert 0 < found["ram_available_bytes"] <= found["ram_total_bytes"] <= psutil.virtual_memory().total
     assert 1 <= found["threads"] <= found["cores"] <= psutil.cpu_count()
-    assert found["flash_bytes_per_s"] == saved_flash_speeds(tmp_path).best > 0
+    assert found["flash_bytes_per_s"] == max(point.bytes_per_s for point in saved_flash_speeds(tmp_path).points) > 0
     assert len({point["depth"] for point in found["flash"]}) == 4
     assert not list((tmp_path / "new").iterdir())
 

@@ -90,12 +90,10 @@ def _describe(record: "Record") -> dict[str, str]:
         fields["Peak RAM"] += f", of which {megabytes(record['interpreter_ram_bytes'])} is Python's"
     if read_bytes := record["flash_bytes_per_token"]:
         hit_rate, busy = record["hit_rate"], record["flash_busy"]
-        is_timed = hit_rate is not None and busy is not None
-        fields["Reads"] = (
-            describe_reads(read_bytes, hit_rate or 0, busy or 0)
-            if is_timed
-            else f"{megabytes(round(read_bytes))} a token, were the text decoded"
-        )
+        if hit_rate is None or busy is None:
+            fields["Reads"] = f"{megabytes(round(read_bytes))} a token, were the text decoded"
+        else:
+            fields["Reads"] = describe_reads(read_bytes, hit_rate, busy)
     if record["emulated"]:
         fields["Flash"] = f"emulated, {megabytes(round(options['flash_bytes_per_s'] or 0))} a second"
     if record["perplexity"] is not None:

@@ -11,9 +11,9 @@ from typing import Self
 import numpy as np
 
 from smol.files import data_dir, write_atomically
+from smol.kernels.jit.flash import EMULATED_LATENCY_SECONDS
 
 PROFILE_VERSION = 1
-EMULATED_LATENCY_SECONDS = 0.00025
 
 _NEARLY_BEST = 0.97
 _WORTH_ANOTHER_READER = 1.1
@@ -35,10 +35,6 @@ class FlashSpeeds:
         """The flash that --flash emulates."""
         sizes = (1 << 12, 4 << 20)
         return cls(tuple(FlashSpeed(size, 1, size / (EMULATED_LATENCY_SECONDS + size / bytes_per_s)) for size in sizes))
-
-    @property
-    def best(self) -> float:
-        return max(point.bytes_per_s for point in self.points)
 
     def rate(self, size: int, depth: float) -> float:
         """Between measurements, a read's time is linear in its size. Past them, the rate stays."""

@@ -49,6 +49,11 @@ def buffer_bytes(program: Program, n_tokens: int) -> int:
     return sum(round_up(part, PAGE_BYTES) for part in parts)
 
 
+def most_working_bytes(program: Program) -> int:
+    """The KV cache when it is full, and the buffers of a whole batch."""
+    return kv_bytes(program, program.context) + buffer_bytes(program, program.batch)
+
+
 def overhead_bytes(program: Program, threads: int) -> int:
     """All that is neither weights, the KV cache nor buffers."""
     n_uses = program.batch * max((op.route.width // 2 for op in program.ops if isinstance(op, Experts)), default=0)
@@ -59,5 +64,4 @@ def overhead_bytes(program: Program, threads: int) -> int:
 
 def resident_bytes(program: Program, threads: int) -> int:
     """With every weight in memory, and the context full."""
-    working = kv_bytes(program, program.context) + buffer_bytes(program, program.batch)
-    return overhead_bytes(program, threads) + weight_bytes(program) + working
+    return overhead_bytes(program, threads) + weight_bytes(program) + most_working_bytes(program)

@@ -6,6 +6,7 @@ from typing import Any
 
 from smol.formats.layouts import INTERLEAVED
 from smol.formats.registry import FORMATS_BY_ID
+from smol.formats.spec import ceil_div
 from smol.program import AddBias, Experts, Op, Program, RmsNorm, Unit, Weight
 
 _PANEL_ROWS = 32  # What the kernels take at a time.
@@ -40,9 +41,9 @@ def cut_into_pieces(program: Program, max_bytes: int) -> Program:
 
     def cut_up(weight: Weight) -> Weight:
         if weight not in cut:
-            n_panels = -(-weight.rows // _PANEL_ROWS)
-            n_pieces = -(-n_panels // max(1, max_bytes // matrix_bytes(weight, _PANEL_ROWS)))
-            rows = min(weight.rows, -(-n_panels // n_pieces) * _PANEL_ROWS)
+            n_panels = ceil_div(weight.rows, _PANEL_ROWS)
+            n_pieces = ceil_div(n_panels, max(1, max_bytes // matrix_bytes(weight, _PANEL_ROWS)))
+            rows = min(weight.rows, ceil_div(n_panels, n_pieces) * _PANEL_ROWS)
             cut[weight] = replace(weight, unit=len(units), offset_bytes=0, piece_rows=rows)
             start = program.units[weight.unit].offset_bytes + weight.offset_bytes
             units.extend(

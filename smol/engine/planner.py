@@ -9,15 +9,8 @@ from smol.devices.profile import FlashSpeeds
 from smol.engine import footprint
 from smol.engine.pieces import cut_into_pieces
 from smol.formats.spec import round_up
-from smol.program import (
-    Logits,
-    MatMul,
-    Paging,
-    Program,
-    Route,
-    dense_units,
-    expert_layers,
-)
+from smol.kernels.jit.flash import pages_for
+from smol.program import Logits, MatMul, Paging, Program, Route, dense_units, expert_layers
 
 HALF_LIFE_TOKENS = 16
 
@@ -27,7 +20,6 @@ _MIN_SLOTS, _LOSSY_SLOTS = 2, 5
 _EXACT_LAYERS_SHARE = 1 / 8
 _MAX_SLOTS_SHARE = 0.05  # Of the budget.
 _HUGE_PAGE_BYTES = 2 << 20
-_FLASH_PAGE_BYTES = 4096
 _GOLDEN_RATIO = 0.6180339887
 
 
@@ -42,7 +34,7 @@ class Budget:
 def min_ram_bytes(program: Program, threads: int) -> int:
     """The smallest budget that `fit` accepts, in whole tenths of a megabyte."""
     leanest = replace(cut_into_pieces(program, _READ_SIZES[0]), batch=min(_BATCHES[-1], program.context))
-    paged = _fixed_bytes(leanest, threads, _MIN_SLOTS) + _most_lent_bytes(leanest)
+    paged = _fixed_bytes(leanest, threads, _MIN_SLOTS) + footprint.most_working_bytes(leanest)
     return round_up(min(paged, footprint.resident_bytes(program, threads)), 100_000)
 
 
@@ -74,7 +66,7 @@ def fit(program: Program, budget: Budget, flash: Callable[[], FlashSpeeds]) -> P
 
 
 def slots_bytes(paging: Paging) -> int:
-    return paging.n_slots * _slot_pages_bytes(paging.slot_bytes)
+    return paging.n_slots * pages_for(paging.slot_bytes)
 
 
 def live_cells(program: Program, n_slots: int) -> Sequence[int]:
@@ -98,7 +90,7 @@ def _page(pieces: Program, budget: Budget, n_slots: int, n_readers: int) -> Prog
     for batch in _BATCHES:
         program = replace(pieces, batch=min(batch, pieces.context))
         cache_bytes = budget.ram_bytes - _fixed_bytes(program, budget.threads, n_slots)
-        if cache_bytes >= _most_lent_bytes(program):
+        if cache_bytes >= footprint.most_working_bytes(program):
             break
     else:
         return None
@@ -144,14 +136,6 @@ def _largest_unit_bytes(program: Program) -> int:
     return max(unit.size_bytes for unit in program.units)
 
 
-def _slot_pages_bytes(size_bytes: int) -> int:
-    return round_up(size_bytes, _FLASH_PAGE_BYTES) + _FLASH_PAGE_BYTES
-
-
 def _fixed_bytes(pieces: Program, threads: int, n_slots: int) -> int:
-    slots = n_slots * _slot_pages_bytes(_largest_unit_bytes(pieces))
+    slots = n_slots * pages_for(_largest_unit_bytes(pieces))
     return footprint.overhead_bytes(pieces, threads) + footprint.vector_bytes(pieces) + slots
-
-
-def _most_lent_bytes(program: Program) -> int:
-    return footprint.kv_bytes(program, program.context) + footprint.buffer_bytes(program, program.batch)

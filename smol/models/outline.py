@@ -20,7 +20,7 @@ class Outline(ModelFile):
         self.entries = [Entry(unit.name, (unit.size_bytes,), OPAQUE_TYPE_ID, unit.size_bytes) for unit in units]
         self.tensors = {tensor.name: tensor for tensor, _ in placed}
         self.places = {tensor.name: place for tensor, place in placed}
-        self.is_packed = source is not None and source.target is not None
+        self.packed_path = source.path if source and source.target else None
         self.size_bytes = sum(unit.size_bytes for unit in units)
 
     def read_floats(self, tensor: Tensor, matrix: int = 0, rows: range | None = None) -> Floats:

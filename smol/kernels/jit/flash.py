@@ -16,9 +16,14 @@ from smol.formats.spec import Bytes, round_up
 from smol.kernels.jit.region import Region
 
 FLASH_PAGE_BYTES = 4096
+EMULATED_LATENCY_SECONDS = 0.00025
 
-_EMULATED_LATENCY_SECONDS = 0.00025
 _F_NOCACHE = 48  # Apple's.
+
+
+def pages_for(size_bytes: int) -> int:
+    """Room for an uncached read at any offset."""
+    return round_up(size_bytes, FLASH_PAGE_BYTES) + FLASH_PAGE_BYTES
 
 
 class Flash:
@@ -110,7 +115,7 @@ class Flash:
             self._busy_since = self._busy_since if self._n_reading else now
             self._n_reading += 1
             if self._emulated_rate:
-                seconds = _EMULATED_LATENCY_SECONDS + size / self._emulated_rate
+                seconds = EMULATED_LATENCY_SECONDS + size / self._emulated_rate
                 self._emulated_until = max(now, self._emulated_until) + seconds
             due = self._emulated_until
         try:

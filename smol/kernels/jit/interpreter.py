@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from smol import program as ops
 from smol.formats.layouts import INTERLEAVED, TILE_ROWS
 from smol.formats.registry import FORMATS_BY_ID
-from smol.formats.spec import Bytes, Floats
+from smol.formats.spec import Bytes, Floats, ceil_div
 from smol.kernels.jit import rowwise
 from smol.kernels.jit.attention import KvCache, Slots
 from smol.kernels.jit.compiler import use_threads
@@ -160,7 +160,7 @@ class Interpreter:
         return fmt.decode(stock[np.arange(len(tokens)) * TILE_ROWS + tokens % TILE_ROWS], table.cols)
 
     def _tiles(self, table: Weight, tiles: NDArray[np.intp], tile_bytes: int) -> Bytes:
-        data = self._units[table.unit][table.offset_bytes :][: -(-table.rows // TILE_ROWS) * tile_bytes]
+        data = self._units[table.unit][table.offset_bytes :][: ceil_div(table.rows, TILE_ROWS) * tile_bytes]
         return data.reshape(-1, tile_bytes)[tiles].reshape(-1)
 
     def _head(self, first_row: int) -> Floats:

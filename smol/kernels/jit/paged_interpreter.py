@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smol import program as ops
-from smol.formats.spec import Bytes, Floats, round_up
+from smol.formats.layouts import TILE_ROWS
+from smol.formats.spec import Bytes, Floats, ceil_div, round_up
 from smol.kernels.jit import rowwise
 from smol.kernels.jit.interpreter import Batch, Interpreter
 from smol.kernels.jit.matmul import Matrices
@@ -108,7 +109,7 @@ class PagedInterpreter(Interpreter):
         return out
 
     def _tiles(self, table: Weight, tiles: NDArray[np.intp], tile_bytes: int) -> Bytes:
-        tiles_each = -(-(table.piece_rows or table.rows) // 16)
+        tiles_each = ceil_div(table.piece_rows or table.rows, TILE_ROWS)
         places = (divmod(tile, tiles_each) for tile in tiles.tolist())
         parts = [
             self._pager.read_part(table.unit + piece, table.offset_bytes + tile * tile_bytes, tile_bytes)

@@ -13,7 +13,7 @@ import psutil
 from smol.formats.spec import Bytes, Floats
 from smol.kernels.jit.cells import Cells
 from smol.kernels.jit.favourites import Favourites
-from smol.kernels.jit.flash import FLASH_PAGE_BYTES, Flash
+from smol.kernels.jit.flash import Flash, pages_for
 from smol.kernels.jit.region import Region
 from smol.program import AddBias, Experts, Program, RmsNorm, dense_units, weights_of
 
@@ -32,8 +32,7 @@ class Pager:
         self._units, self._paging, self._available_bytes = program.units, program.paging, available_bytes
         self.flash = Flash(path, program.emulated_bytes_per_s)
         self._readers = ThreadPoolExecutor(self._paging.n_readers)
-        slot_bytes = self._paging.slot_bytes + 2 * FLASH_PAGE_BYTES
-        self._slots = [Region(slot_bytes).data for _ in range(self._paging.n_slots)]
+        self._slots = [Region(pages_for(self._paging.slot_bytes)).data for _ in range(self._paging.n_slots)]
         self._free_slots = self._slots.copy()
         self._cells = Cells(program.units, self._paging)
         self._order, self._cursor = dense_units(program), 0
