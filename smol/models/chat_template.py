@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn, Self
@@ -19,6 +20,9 @@ from smol.models.tokenizer import Tokenizer
 from smol.reporter import SILENT, Reporter
 
 Message = Mapping[str, str]  # "role" and "content".
+
+# What templates call their switch for thinking, the usual name first, with its values for off and on.
+_THINKING_SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "thinking_budget": (0, -1)}
 
 
 class ChatTemplate:
@@ -41,8 +45,16 @@ class ChatTemplate:
         reporter.note(f"This model has {fault}, so it completes the text as it is.")
         return None
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt for the assistant's next turn. Only the template can write special tokens, never a message."""
+    @property
+    def has_thinking_switch(self) -> bool:
+        """Whether `thinking` changes the prompt."""
+        return self._thinking_switch is not None
+
+    def encode(self, messages: Sequence[Message], thinking: bool | None = None) -> list[int]:
+        """The prompt for the assistant's next turn. Only the template can write special tokens, never a message.
+
+        `thinking` is None for the template's own default, and is ignored where it has no switch.
+        """
         special = self._tokenizer.special
         # Through rendering, a special token's name in a message is disguised as a number that no text holds.
         # Digits pass unchanged through filters such as `trim`, `upper` and `tojson`.
@@ -54,19 +66,34 @@ class ChatTemplate:
         def restore(text: str) -> str:
             return re.sub(mark + r"(\d{8})", lambda number: self._tokenizer.tokens[int(number[1])], text)
 
-        text = self.render([{key: disguise(value) for key, value in message.items()} for message in messages])
+        text = self.render([{key: disguise(value) for key, value in message.items()} for message in messages], thinking)
         return self._tokenizer.encode_parts(
             restore(part) if isinstance(part, str) else part for part in special.split(text)
         )
 
-    def render(self, messages: Sequence[Message]) -> str:
+    def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
         """The prompt as text, in which special tokens can no longer be told from their names in a message."""
+        if thinking is None or (switch := self._thinking_switch) is None:
+            return self._render(messages, {})
+        return self._render(messages, {switch: _THINKING_SWITCHES[switch][thinking]})
+
+    @cached_property
+    def _thinking_switch(self) -> str | None:
+        """Found by trial, since a template may name a variable and never heed it."""
+        greeting = [{"role": "user", "content": "Hello"}]
+        for name, (off, on) in _THINKING_SWITCHES.items():
+            with suppress(SmolError):
+                if name in self.source and self._render(greeting, {name: off}) != self._render(greeting, {name: on}):
+                    return name
+        return None
+
+    def _render(self, messages: Sequence[Message], switches: Mapping[str, object]) -> str:
         tokenizer = self._tokenizer
         ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unk": tokenizer.unk_id, "pad": tokenizer.pad_id}
         names = {f"{role}_token": tokenizer.tokens[id_] for role, id_ in ids.items() if id_ is not None}
         try:
             return self._template.render(
-                messages=list(messages), tools=None, documents=None, add_generation_prompt=True, **names
+                messages=list(messages), tools=None, documents=None, add_generation_prompt=True, **names, **switches
             )
         except SmolError:
             raise

@@ -30,6 +30,8 @@ Part = str | int  # A run of text, or an added token's id.
 _END_NAMES = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>",
 )  # fmt: skip
+# Never special, whatever a file says: a reply must show where its thoughts end, and templates look for them in it.
+_THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
 _NO_IDS = np.zeros(0, np.int32)
 _SILENT_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
 _BYTE_OF = {char: byte for byte, char in enumerate(BYTE_LEVEL_CHARS)}
@@ -42,6 +44,10 @@ class Tokenizer:
         types = metadata.numbers("tokenizer.ggml.token_type")
         if len(types) != len(self.tokens):
             raise damaged_vocabulary(f"it has {len(self.tokens):,} tokens and {len(types):,} token types")
+        types = types.copy()
+        for id_ in np.flatnonzero(types == TokenType.CONTROL).tolist():
+            if self.tokens[id_] in _THINKING_TAGS:
+                types[id_] = TokenType.USER_DEFINED
         self._types: list[int] = types.tolist()
         self._space_prefix = SpacePrefix.NEVER if self._pre_tokenizer else _space_prefix(metadata)
 
