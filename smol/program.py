@@ -16,6 +16,8 @@ IMPOSSIBLE_LOGIT = -1e30  # Of a token whose row was dropped. It stays finite un
 EXACT_SLOTS = 4  # All later attention leans on the first tokens, so nothing lossy touches them.
 MAX_CLUSTERS = 1024  # In a layer.
 MAX_RESCORED_TILES = 512
+MAX_TAPS = 8
+MAX_DELTA_DIM = 256
 TILE_GAP_BYTES = 224 << 10  # Tiles of exact rows that are no further apart share a read.
 
 
@@ -24,6 +26,17 @@ class Activation(IntEnum):
 
     SILU = 0
     RELU = 1
+    GELU = 2  # The tanh form: x / 2 * (1 + tanh(sqrt(2 / pi) * (x + 0.044715 x^3)))
+    RELU2 = 3  # max(x, 0)^2
+    SIGMOID = 4
+    IDENTITY = 5
+
+
+class Scoring(IntEnum):
+    """How a router's logits become scores. An operation holds it as a plain count."""
+
+    SOFTMAX = 0  # Over all the experts.
+    SIGMOID = 1
 
 
 @dataclass(frozen=True)
@@ -36,7 +49,7 @@ class Unit:
 
 @dataclass(frozen=True)
 class Weight:
-    """A matrix in a tiled layout, or a plain float32 vector (`rows` is then 1)."""
+    """A matrix in a tiled layout, of any shape, or a plain float32 vector (`rows` is then 1, but for taps)."""
 
     unit: int
     offset_bytes: int  # From the start of the unit.
@@ -75,7 +88,7 @@ class Embed:
 
 @dataclass(frozen=True)
 class RmsNorm:
-    """out = x / sqrt(mean(x^2) + eps) * gain"""
+    """out = x / sqrt(mean(x^2) + eps) * gain, over each run of `gain.cols` floats, such as a head. `out` may be x."""
 
     out: Buffer
     x: Buffer
@@ -123,20 +136,64 @@ class AddBias:
 
 
 @dataclass(frozen=True)
+class Add:
+    """out += scale * x"""
+
+    out: Buffer
+    x: Buffer
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Multiply:
+    """out *= activation(gate), where the gate is as wide as `out`, or one float wide."""
+
+    out: Buffer
+    gate: Buffer
+    activation: Activation = Activation.IDENTITY
+
+
+@dataclass(frozen=True)
+class Dot:
+    """out[0] = vector . x, in floats. It stands for a matrix of one row that is kept as a plain vector."""
+
+    out: Buffer
+    x: Buffer
+    vector: Weight
+
+
+@dataclass(frozen=True)
+class Slice:
+    """out[i * run + j] = scale * x[start + i * stride + j], for j < run. A `run` of 0 stands for all of `out`."""
+
+    out: Buffer
+    x: Buffer
+    start: int
+    run: int = 0
+    stride: int = 0
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class RopeAngles:
-    """out[2i], out[2i + 1] = cos, sin of the float32 product position * frequencies[i]"""
+    """out[2i], out[2i + 1] = scale * cos, scale * sin of the float32 product position * frequencies[i]"""
 
     out: Buffer
     frequencies: tuple[float, ...]
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Rope:
-    """Rotate the pairs (2i, 2i + 1) at the start of each head of x, in place, by `angles`."""
+    """Rotate n = angles.width / 2 pairs at the start of each head of x, in place, pair i by angle i.
+
+    Pair i is (2i, 2i + 1), or with `halves`, (i, n + i). (a, b) becomes (a cos - b sin, a sin + b cos).
+    """
 
     x: Buffer
     angles: Buffer
     head_dim: int
+    halves: bool = False
 
 
 @dataclass(frozen=True)
@@ -145,6 +202,7 @@ class Attention:
 
     Query head h reads KV head h // (q.width // k.width). Scores are multiplied by `scale`. A q8 cache
     holds int8 values with one float32 scale (the largest magnitude / 127) for each head of each token.
+    With a `window`, a token sees only that many positions, its own included. Caches are numbered from 0, with no gaps.
     """
 
     out: Buffer
@@ -154,22 +212,72 @@ class Attention:
     cache: int
     head_dim: int
     scale: float
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Convolve:
+    """out[c] = activation(sum over j < n of taps[c, j] * x'[c]), where x' is the x of the token n - 1 - j places back.
+
+    So the last tap meets the token's own x, and the others its ancestors', which are zeros before the first token.
+    `taps` is plain float32, with a row for each channel and n columns, from 2 to MAX_TAPS. `out` may be x.
+    """
+
+    out: Buffer
+    x: Buffer
+    taps: Weight
+    activation: Activation = Activation.IDENTITY
+
+
+@dataclass(frozen=True)
+class GatedDelta:
+    """The gated delta rule. Each of the alpha.width value heads carries a matrix S from a token to its children.
+
+    `qkv` holds `n_key_heads` queries of `key_dim` floats, as many keys, then the values, which are as wide as `out`.
+    Value head h uses key head h % n_key_heads, as in GGUF. S has `key_dim` rows, and is zero before the first token.
+
+        q = q / sqrt(sum(q^2) + eps) / sqrt(key_dim)
+        k = k / sqrt(sum(k^2) + eps)
+        S *= exp(rate[h] * softplus(alpha[h] + bias[h]))
+        S += outer(k, sigmoid(beta[h]) * (v - k @ S))
+        out = q @ S
+
+    `rate` is GGUF's ssm_a, which is -exp(A_log). Neither a key nor a value head is wider than MAX_DELTA_DIM.
+    """
+
+    out: Buffer
+    qkv: Buffer
+    alpha: Buffer
+    beta: Buffer
+    rate: Weight
+    bias: Weight
+    n_key_heads: int
+    key_dim: int
+    eps: float = 1e-6
 
 
 @dataclass(frozen=True)
 class Route:
-    """Choose k = out.width / 2 experts by falling logit, ties to the lowest id.
+    """Choose k = out.width / 2 experts by falling merit, ties to the lowest id: out[:k] = ids, out[k:] = shares.
 
-    out[:k] = their ids, out[k:] = the softmax of their logits.
+    An expert's score comes from the logits by `scoring`, and its merit is its score + bias. With several groups, which
+    are equal runs of experts, only those in the `n_groups_used` best groups can be chosen. A group is worth the sum of
+    its two best merits. The shares are the scores, divided by the sum of the k if `normalized`. A factor on all of
+    them belongs in `Experts.scale`. The pager reads ahead only if MatMul, Route and Experts follow one another.
 
     In a paged program, an expert that is not among the cache's favourites gets the share 0 if its own is under
-    `min_share`. That spares the best two; the first four slots, on which all later attention leans; and unscored
-    tokens, since a prompt reads nearly every expert anyway.
+    `min_share` of the sum of the k. That spares the best two; the first four slots, on which all later attention
+    leans; and unscored tokens, since a prompt reads nearly every expert anyway.
     """
 
     out: Buffer
     logits: Buffer
     min_share: float = 0.0
+    scoring: Scoring = Scoring.SOFTMAX
+    normalized: bool = True
+    bias: Weight | None = None
+    n_groups: int = 1
+    n_groups_used: int = 1
 
 
 @dataclass(frozen=True)
@@ -229,7 +337,10 @@ class Clusters:
 
 @dataclass(frozen=True)
 class DropUnscored:
-    """Later operations run only on the tokens whose logits were asked for. No Attention may follow."""
+    """Later operations run only on the tokens whose logits were asked for.
+
+    No Attention, Convolve or GatedDelta may follow, so its place is right after the last of them.
+    """
 
 
 @dataclass(frozen=True)
@@ -289,6 +400,12 @@ Op = (
     | Logits
     | RescoredLogits
     | States
+    | Add
+    | Multiply
+    | Dot
+    | Slice
+    | Convolve
+    | GatedDelta
 )
 
 

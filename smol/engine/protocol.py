@@ -14,6 +14,12 @@ from smol.formats.layouts import LAYOUTS
 from smol.program import Activation, Buffer, Op, Program, Weight
 
 _OP_KINDS = {op_class: kind for kind, op_class in enumerate(get_args(Op))}
+_UNSENT = {
+    "RopeAngles": ("scale",),
+    "Rope": ("halves",),
+    "Attention": ("window",),
+    "Route": ("scoring", "normalized", "n_groups", "n_groups_used"),
+}
 _LAYOUT_IDS = {name: index for index, name in enumerate(LAYOUTS)}
 
 
@@ -65,6 +71,8 @@ def _encode_op(op: Op) -> bytes:
     buffers, weights, counts, floats = [], [], [], []
     for field in fields(op):
         value = getattr(op, field.name)
+        if field.name in _UNSENT.get(type(op).__name__, ()) and value == field.default:
+            continue  # Any other value is sent, and refused.
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Buffer):
                 buffers.append(ints(item.offset, item.width))

@@ -30,7 +30,7 @@ class _Builder:
         return self.rng.choice(_WIDTHS if self.rng.random() < 0.95 else (256, 257, 513))
 
     def activation(self):
-        return self.rng.choice(list(op.Activation))
+        return self.rng.choice([op.Activation.SILU, op.Activation.RELU])
 
     def buffer(self, width):
         self.scratch_width += width
