@@ -11,7 +11,9 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PreTokenizer
 from smol.models.token_keys import BYTE_LEVEL_CHARS, BYTE_TOKENS, damaged_vocabulary
@@ -27,11 +29,14 @@ class Bpe:
     def __init__(
         self,
         tokens: Sequence[str],
-        ranking: list[str] | Mapping[str, float],
+        ranking: list[str] | NDArray[np.float64],
         reserved: Collection[str],
         pre_tokenizer: PreTokenizer | None,
     ) -> None:
-        """`ranking` is merges, best first, or SentencePiece's scores. No merge makes a token in `reserved`."""
+        """`ranking` is merges, best first, or SentencePiece's score for each token, with NaN where none is merged.
+
+        No merge makes a token in `reserved`.
+        """
         self._tokens = tokens
         self._ranking = ranking
         self._reserved = {token for token in reserved if len(token) > 1}
@@ -96,17 +101,20 @@ class Bpe:
         except Exception as error:  # The library raises nothing narrower.
             raise damaged_vocabulary(str(error)) from error
 
-    def _merges_within(self, vocab: Collection[str]) -> list[str]:
+    def _merges_within(self, vocab: Mapping[str, int]) -> list[str]:
         if isinstance(self._ranking, list):
             merges = [merge for merge in self._ranking if merge.replace(" ", "") in vocab]
             return [merge for merge in merges if self._reserved.isdisjoint(merge.split(" "))]
         # SentencePiece joins the pair whose result scores best, so each way to cut a token in two is a merge.
-        scores = {token: score for token, score in self._ranking.items() if token in vocab and " " not in token}
+        ids = np.sort(np.fromiter(vocab.values(), np.int64))
+        ids = ids[~np.isnan(self._ranking[ids])]
+        best_first = ids[np.argsort(-self._ranking[ids], kind="stable")].tolist()
+        pieces = dict.fromkeys(token for id_ in best_first if " " not in (token := self._tokens[id_]))
         return [
             f"{token[:cut]} {token[cut:]}"
-            for token in sorted(scores, key=scores.__getitem__, reverse=True)
+            for token in pieces
             for cut in range(1, len(token))
-            if token[:cut] in scores and token[cut:] in scores
+            if token[:cut] in pieces and token[cut:] in pieces
         ]
 
 

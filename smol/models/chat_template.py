@@ -61,15 +61,19 @@ class ChatTemplate:
         mark = f"{int.from_bytes(os.urandom(12)):029d}"
 
         def disguise(text: str) -> str:
-            return special.pattern.sub(lambda name: f"{mark}{special.ids[name[0]]:08d}", text)
+            pieces, at = [], 0
+            for start, name in special.find(text):
+                pieces += [text[at:start], f"{mark}{special.ids[name]:08d}"]
+                at = start + len(name)
+            return "".join(pieces) + text[at:]
 
         def restore(text: str) -> str:
             return re.sub(mark + r"(\d{8})", lambda number: self._tokenizer.tokens[int(number[1])], text)
 
         text = self.render([{key: disguise(value) for key, value in message.items()} for message in messages], thinking)
-        return self._tokenizer.encode_parts(
-            restore(part) if isinstance(part, str) else part for part in special.split(text)
-        )
+        parts = (restore(part) if isinstance(part, str) else part for part in special.split(text))
+        # llama.cpp adds BOS by itself, so publishers take it out of the templates in its files.
+        return self._tokenizer.encode_parts(parts, add_bos=not self._tokenizer.is_exact)
 
     def render(self, messages: Sequence[Message], thinking: bool | None = None) -> str:
         """The prompt as text, in which special tokens can no longer be told from their names in a message."""

@@ -1,34 +1,51 @@
-"""Reading a checkpoint's small text files."""
+"""Reading a checkpoint's small files."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from smol.errors import SmolError
 from smol.formats.container import not_weights
+from smol.formats.json_limits import MAX_JSON_BYTES, JsonLimitError, parse_json
+
+Json = dict[str, Any]
 
 _AGAIN = "Download the checkpoint again."
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.exists() and not path.is_file():  # Opening a pipe would wait for ever.
+            raise SmolError(f"{path} is not an ordinary file. {_AGAIN}")
+        if path.stat().st_size > MAX_JSON_BYTES:
+            raise SmolError(f"{path} is over the limit of {MAX_JSON_BYTES // 10**6} MB. {_AGAIN}")
+        data = path.read_bytes()
+    except FileNotFoundError as error:
+        raise SmolError(f"{path} is missing. Give the folder of a complete checkpoint.") from error
+    except OSError as error:
+        raise SmolError(f"Could not read {path}: {error.strerror}. Check the path and its permissions.") from error
+    if data and (kind := not_weights(data[:64])):
+        raise SmolError(f"{path} is {kind}. {_AGAIN}")
+    return data
 
 
 def read_text(path: Path) -> str:
     """The file as UTF-8, without a BOM and with plain newlines."""
     try:
-        return path.read_text(encoding="utf-8-sig")
-    except FileNotFoundError as error:
-        raise SmolError(f"{path} is missing. Give the folder of a complete checkpoint.") from error
-    except OSError as error:
-        raise SmolError(f"Could not read {path}: {error.strerror}. Check the path and its permissions.") from error
+        return read_bytes(path).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise SmolError(f"{path} is not UTF-8 text. {_AGAIN}") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+def read_json(path: Path) -> Json:
+    data = read_bytes(path)
     try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        fault = not_weights(text[:64].encode()) or f"not valid JSON ({error})"
-        raise SmolError(f"{path} is {fault}. {_AGAIN}") from error
+        value = parse_json(data)
+    except JsonLimitError as error:
+        raise SmolError(f"{path} {error}. {_AGAIN}") from error
+    except UnicodeDecodeError as error:
+        raise SmolError(f"{path} is not UTF-8 text. Save it as UTF-8, or download the checkpoint again.") from error
+    except ValueError as error:
+        raise SmolError(f"{path} is {f'not valid JSON ({error})' if data else 'empty'}. {_AGAIN}") from error
     if not isinstance(value, dict):
         raise SmolError(f"{path} does not hold a JSON object. {_AGAIN}")
     return value

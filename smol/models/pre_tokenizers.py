@@ -10,6 +10,13 @@ _LLAMA3_WORD = (
     r"|\s+(?!\S)|\s+"
 )
 _QWEN2_WORD = _LLAMA3_WORD.replace(r"\p{N}{1,3}", DIGIT)
+_QWEN35_WORD = _QWEN2_WORD.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+_LING_WORD = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_TEKKEN_WORD = (
+    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
+    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @dataclass(frozen=True)
@@ -22,11 +29,18 @@ class PreTokenizer:
 
 # The first name of each group is the one that smol writes.
 _GROUPS = {
-    ("gpt-2", "phi-2"): PreTokenizer((GPT2_WORD,)),
-    ("smollm", "starcoder", "refact"): PreTokenizer((DIGIT, GPT2_WORD)),
+    ("gpt-2", "phi-2", "granite-docling", "trillion"): PreTokenizer((GPT2_WORD,)),
+    ("smollm", "starcoder", "refact", "minerva-7b"): PreTokenizer((DIGIT, GPT2_WORD)),
     ("olmo", "mpt"): PreTokenizer((GPT2_WORD,), nfc=True),
-    ("llama-bpe", "llama3", "llama-v3"): PreTokenizer((_LLAMA3_WORD,), ignore_merges=True, adds_bos=True),
-    ("dbrx", "smaug-bpe"): PreTokenizer((_LLAMA3_WORD,)),
-    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_QWEN2_WORD,), nfc=True),
+    ("llama-bpe", "llama3", "llama-v3", "lfm2", "pixtral", "falcon3", "midm-2.0"): PreTokenizer(
+        (_LLAMA3_WORD,), ignore_merges=True, adds_bos=True
+    ),
+    # llama.cpp's name for Llama 3's tokenizer without BOS, as in SmolLM3. There it merges every word.
+    ("smaug-bpe",): PreTokenizer((_LLAMA3_WORD,), ignore_merges=True),
+    ("dbrx",): PreTokenizer((_LLAMA3_WORD,)),
+    ("qwen2", "deepseek-r1-qwen", "megrez", "kormo"): PreTokenizer((_QWEN2_WORD,), nfc=True),
+    ("qwen35",): PreTokenizer((_QWEN35_WORD,), nfc=True),
+    ("bailingmoe2", "bailingmoe", "llada-moe"): PreTokenizer((_LING_WORD,), nfc=True),
+    ("tekken",): PreTokenizer((_TEKKEN_WORD,), ignore_merges=True, adds_bos=True),
 }
 PRE_TOKENIZERS = {name: pre_tokenizer for names, pre_tokenizer in _GROUPS.items() for name in names}

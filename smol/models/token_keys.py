@@ -19,6 +19,9 @@ STOP_IDS_KEY = "tokenizer.smol.stop_ids"
 SPACE_PREFIX_KEY = "tokenizer.smol.space_prefix"
 LSTRIP_IDS_KEY = "tokenizer.smol.lstrip_ids"  # Added tokens that swallow the white space before them,
 RSTRIP_IDS_KEY = "tokenizer.smol.rstrip_ids"  # and after them.
+ADDED_IDS_KEY = "tokenizer.smol.added_ids"  # Normal tokens that are also found by name, before BPE.
+NFC_KEY = "tokenizer.smol.nfc"  # These two only where they differ from what the pre-tokenizer's name implies.
+IGNORE_MERGES_KEY = "tokenizer.smol.ignore_merges"
 
 
 class TokenType(IntEnum):
@@ -37,6 +40,10 @@ class SpacePrefix(StrEnum):
     FIRST = "first"  # One that opens the text, unless it has a space already.
     ALWAYS = "always"  # Any that has none.
     EXTRA = "extra"  # All, even those that have one. llama.cpp does this.
+
+
+class UnsupportedTokenizerError(Exception):
+    """Completes the sentence 'The tokenizer in FOLDER ...'."""
 
 
 def damaged_vocabulary(fault: str) -> SmolError:

@@ -2,19 +2,22 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
+from smol.models.added_tokens import NO_IDS, AddedTokens, Part
 from smol.models.bpe import Bpe
 from smol.models.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from smol.models.token_keys import (
+    ADDED_IDS_KEY,
     BYTE_LEVEL_CHARS,
-    LSTRIP_IDS_KEY,
-    RSTRIP_IDS_KEY,
+    IGNORE_MERGES_KEY,
+    NFC_KEY,
     SPACE_MARK,
     SPACE_PREFIX_KEY,
     STOP_IDS_KEY,
@@ -24,15 +27,16 @@ from smol.models.token_keys import (
     damaged_vocabulary,
 )
 
-Part = str | int  # A run of text, or an added token's id.
-
 # llama.cpp's converter keeps one stop id, and llama.cpp knows the others by name.
 _END_NAMES = (
     "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|endoftext|>", "<|end_of_text|>", "</s>",
+    "<eos>", "<|role_end|>",
 )  # fmt: skip
+# Special wherever a chat template writes them, though many files do not say so.
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|role_end|>")
+_TURN_STARTS = ("<|im_start|>", "<start_of_turn>")
 # Never special, whatever a file says: a reply must show where its thoughts end, and templates look for them in it.
 _THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
-_NO_IDS = np.zeros(0, np.int32)
 _SILENT_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
 _BYTE_OF = {char: byte for byte, char in enumerate(BYTE_LEVEL_CHARS)}
 
@@ -41,37 +45,39 @@ class Tokenizer:
     def __init__(self, metadata: Metadata) -> None:
         self._pre_tokenizer = _pre_tokenizer(metadata)
         self.tokens = metadata.texts("tokenizer.ggml.tokens")
-        types = metadata.numbers("tokenizer.ggml.token_type")
-        if len(types) != len(self.tokens):
-            raise damaged_vocabulary(f"it has {len(self.tokens):,} tokens and {len(types):,} token types")
-        types = types.copy()
-        for id_ in np.flatnonzero(types == TokenType.CONTROL).tolist():
-            if self.tokens[id_] in _THINKING_TAGS:
-                types[id_] = TokenType.USER_DEFINED
-        self._types: list[int] = types.tolist()
-        self._space_prefix = SpacePrefix.NEVER if self._pre_tokenizer else _space_prefix(metadata)
-
-        if STOP_IDS_KEY in metadata:  # What ends a turn is special, even where its tokenizer does not say so.
-            is_stop = np.isin(np.arange(len(types)), metadata.numbers(STOP_IDS_KEY))
-            types = np.where(is_stop & (types == TokenType.USER_DEFINED), TokenType.CONTROL, types)
-
-        def added(*kinds: TokenType) -> _AddedTokens:
-            ids = np.flatnonzero(np.isin(types, kinds)).tolist()
-            return _AddedTokens({self.tokens[id_]: id_ for id_ in ids if self.tokens[id_]}, metadata)
-
-        self.special = added(TokenType.CONTROL, TokenType.UNKNOWN)
-        self._user_defined = added(TokenType.USER_DEFINED)
-
         self.bos_id = self._id(metadata, "tokenizer.ggml.bos_token_id")
         self.eos_id = self._id(metadata, "tokenizer.ggml.eos_token_id")
         self.unk_id = self._id(metadata, "tokenizer.ggml.unknown_token_id")
         self.pad_id = self._id(metadata, "tokenizer.ggml.padding_token_id")
         usual = self._pre_tokenizer is None or self._pre_tokenizer.adds_bos
         self.adds_bos = self.bos_id is not None and metadata.flag("tokenizer.ggml.add_bos_token", usual)
-        self.stop_ids = self._stop_ids(metadata)
+
+        template = metadata.text("tokenizer.chat_template", "")
+        turn_ends, turn_starts = (
+            [self.tokens.index(name) for name in names if name in template and name in self.tokens]
+            for names in (_TURN_ENDS, _TURN_STARTS)
+        )
+        stops = {*turn_ends, *self._listed_stop_ids(metadata)}
+        types = self._token_types(metadata, turn_ends + turn_starts, stops)
+        self._types: list[int] = types.tolist()
+
+        def added(is_added: NDArray[np.bool_]) -> AddedTokens:
+            ids = np.flatnonzero(is_added).tolist()
+            return AddedTokens({self.tokens[id_]: id_ for id_ in ids if self.tokens[id_]}, metadata)
+
+        self.special = added((types == TokenType.CONTROL) | (types == TokenType.UNKNOWN))
+        also_named = np.isin(np.arange(len(types)), metadata.numbers(ADDED_IDS_KEY, NO_IDS))
+        self._user_defined = added((types == TokenType.USER_DEFINED) | also_named)
+
+        # Whether smol read it from a checkpoint, so that nothing was lost or changed for llama.cpp's sake.
+        self.is_exact = STOP_IDS_KEY in metadata
+        if not self.is_exact:
+            stops |= {self.special.ids[name] for name in _END_NAMES if name in self.special.ids}
+        self.stop_ids = tuple(sorted(stops))
+        self._space_prefix = SpacePrefix.NEVER if self._pre_tokenizer else _space_prefix(metadata, self.special)
 
         has_merges = self._pre_tokenizer is not None or "tokenizer.ggml.merges" in metadata
-        ranking = metadata.texts("tokenizer.ggml.merges") if has_merges else self._scores(metadata)
+        ranking = metadata.texts("tokenizer.ggml.merges") if has_merges else self._scores(metadata, types)
         self._bpe = Bpe(self.tokens, ranking, self.special.ids, self._pre_tokenizer)
 
     def encode(self, text: str, *, add_bos: bool = True, parse_special: bool = False) -> list[int]:
@@ -131,20 +137,25 @@ class Tokenizer:
         id_ = metadata.integer(key, -1)
         return id_ if 0 <= id_ < len(self.tokens) else None
 
-    def _stop_ids(self, metadata: Metadata) -> tuple[int, ...]:
-        ids = [self._id(metadata, key) for key in STOP_KEYS]
-        if STOP_IDS_KEY in metadata:
-            ids += [int(id_) for id_ in metadata.numbers(STOP_IDS_KEY) if 0 <= id_ < len(self.tokens)]
-        else:
-            ids += [self.special.ids.get(name) for name in _END_NAMES]
-        return tuple(sorted({id_ for id_ in ids if id_ is not None}))
+    def _listed_stop_ids(self, metadata: Metadata) -> list[int]:
+        ids = [metadata.integer(key, -1) for key in STOP_KEYS] + metadata.numbers(STOP_IDS_KEY, NO_IDS).tolist()
+        return [int(id_) for id_ in ids if 0 <= id_ < len(self.tokens)]
 
-    def _scores(self, metadata: Metadata) -> dict[str, float]:
+    def _token_types(self, metadata: Metadata, turn_marks: list[int], stops: set[int]) -> NDArray[np.int32]:
+        types = metadata.numbers("tokenizer.ggml.token_type").astype(np.int32)
+        if len(types) != len(self.tokens):
+            raise damaged_vocabulary(f"it has {len(self.tokens):,} tokens and {len(types):,} token types")
+        types[turn_marks + [id_ for id_ in stops if types[id_] == TokenType.USER_DEFINED]] = TokenType.CONTROL
+        for id_ in np.flatnonzero(types == TokenType.CONTROL).tolist():
+            if self.tokens[id_] in _THINKING_TAGS:
+                types[id_] = TokenType.USER_DEFINED
+        return types
+
+    def _scores(self, metadata: Metadata, types: NDArray[np.int32]) -> NDArray[np.float64]:
         scores = metadata.numbers("tokenizer.ggml.scores")
         if len(scores) != len(self.tokens):
             raise damaged_vocabulary(f"it has {len(self.tokens):,} tokens and {len(scores):,} scores")
-        rows = zip(self.tokens, scores.tolist(), self._types, strict=True)
-        return {token: score for token, score, kind in rows if kind == TokenType.NORMAL}
+        return np.where(types == TokenType.NORMAL, scores.astype(np.float64), np.nan)
 
 
 class TextStream:
@@ -166,35 +177,6 @@ class TextStream:
         return self._utf8.decode(b"", final=True)
 
 
-class _AddedTokens:
-    """Tokens that are found by name, before BPE."""
-
-    def __init__(self, ids: dict[str, int], metadata: Metadata) -> None:
-        self.ids = ids
-        self._lstrip = set(metadata.numbers(LSTRIP_IDS_KEY, _NO_IDS).tolist())
-        self._rstrip = set(metadata.numbers(RSTRIP_IDS_KEY, _NO_IDS).tolist())
-
-    @cached_property
-    def pattern(self) -> re.Pattern[str]:
-        longest_first = sorted(self.ids, key=len, reverse=True)
-        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-
-    def split(self, text: str) -> Iterator[Part]:
-        """The tokens in `text` and the runs between them, none of which is empty."""
-        at, previous = 0, None
-        for match in self.pattern.finditer(text):
-            id_ = self.ids[match[0]]
-            yield from self._run(text[at : match.start()], previous, id_)
-            yield id_
-            at, previous = match.end(), id_
-        yield from self._run(text[at:], previous, None)
-
-    def _run(self, text: str, before: int | None, after: int | None) -> list[str]:
-        text = text.lstrip() if before in self._rstrip else text
-        text = text.rstrip() if after in self._lstrip else text
-        return [text] if text else []
-
-
 def _pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
     """None for a SentencePiece vocabulary, which is not cut into words."""
     kind = metadata.text("tokenizer.ggml.model")
@@ -212,11 +194,15 @@ def _pre_tokenizer(metadata: Metadata) -> PreTokenizer | None:
             f"The model {fault}, and a guess would give wrong tokens. smol knows {', '.join(sorted(PRE_TOKENIZERS))}. "
             "Convert the model's checkpoint with `smol convert`, or use another model."
         )
-    return PRE_TOKENIZERS[name]
+    known = PRE_TOKENIZERS[name]
+    nfc, ignore_merges = metadata.flag(NFC_KEY, known.nfc), metadata.flag(IGNORE_MERGES_KEY, known.ignore_merges)
+    return replace(known, nfc=nfc, ignore_merges=ignore_merges)
 
 
-def _space_prefix(metadata: Metadata) -> SpacePrefix:
-    stock = SpacePrefix.EXTRA if metadata.flag("tokenizer.ggml.add_space_prefix", True) else SpacePrefix.NEVER
+def _space_prefix(metadata: Metadata, special: AddedTokens) -> SpacePrefix:
+    # llama.cpp's keys cannot say that Mistral, since [INST] became a token, starts only the first run with a space.
+    usual = SpacePrefix.FIRST if "[INST]" in special.ids else SpacePrefix.EXTRA
+    stock = usual if metadata.flag("tokenizer.ggml.add_space_prefix", True) else SpacePrefix.NEVER
     name = metadata.text(SPACE_PREFIX_KEY, stock)
     try:
         return SpacePrefix(name)

@@ -11,11 +11,14 @@ from numpy.typing import NDArray
 
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
-from smol.models.json_files import read_json, read_text
+from smol.models.json_files import Json, read_text
 from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PRE_TOKENIZERS, PreTokenizer
 from smol.models.token_keys import (
+    ADDED_IDS_KEY,
     BYTE_TOKENS,
+    IGNORE_MERGES_KEY,
     LSTRIP_IDS_KEY,
+    NFC_KEY,
     RSTRIP_IDS_KEY,
     SPACE_MARK,
     SPACE_PREFIX_KEY,
@@ -23,31 +26,21 @@ from smol.models.token_keys import (
     STOP_KEYS,
     SpacePrefix,
     TokenType,
+    UnsupportedTokenizerError,
 )
+from smol.models.tokenizer_files import MARK_SPACES, PREPEND_MARK, optional_json, read_tokenizer
 
-Json = dict[str, Any]
-
-_MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE_MARK}
-_PREPEND_MARK = {"type": "Prepend", "prepend": SPACE_MARK}
-
-
-class _UnsupportedError(Exception):
-    """Completes the sentence 'The tokenizer in FOLDER ...'."""
+_IMAGE_TOKEN = "<image_soft_token>"  # Gemma 3's text models share a tokenizer that has it, and have no row for it.
 
 
 def vocabulary_metadata(folder: Path, n_rows: int) -> Metadata:
     """The vocabulary, padded to the embedding's `n_rows`, with its special tokens and chat templates."""
-    if not (folder / "tokenizer.json").exists():
-        raise SmolError(
-            f"{folder} has no tokenizer.json. Copy it from the model's repository, or write it with transformers: "
-            "AutoTokenizer.from_pretrained(folder).save_pretrained(folder)."
-        )
     try:
         return _convert(folder, n_rows)
-    except _UnsupportedError as error:
+    except UnsupportedTokenizerError as error:
         raise SmolError(
             f"The tokenizer in {folder} {error}. smol cannot reproduce that, and a guess would give wrong tokens. "
-            "Use a model with a GPT-2, SmolLM, Llama or Qwen2 kind of tokenizer."
+            "Use a model with the tokenizer of a family that smol supports."
         ) from error
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         # JSON of the wrong shape, at any depth.
@@ -58,25 +51,25 @@ def vocabulary_metadata(folder: Path, n_rows: int) -> Metadata:
 
 
 def _convert(folder: Path, n_rows: int) -> Metadata:
-    spec = read_json(folder / "tokenizer.json")
     config, generation, model_config, names, template = (
-        read_json(path) if os.path.lexists(path := folder / f"{name}.json") else {}
+        optional_json(folder, f"{name}.json")
         for name in ("tokenizer_config", "generation_config", "config", "special_tokens_map", "chat_template")
     )
-    config = names | config
+    spec = read_tokenizer(folder, config, model_config.get("model_type", ""))
+    config = spec.get("named", {}) | names | config
     config["chat_template"] = config.get("chat_template") or template.get("chat_template")
     model = spec["model"]
     if model.get("type", "BPE") != "BPE":
-        raise _UnsupportedError(f"is a {model['type']} model, not BPE")
+        raise UnsupportedTokenizerError(f"is a {model['type']} model, not BPE")
     for option in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
         if model.get(option):
-            raise _UnsupportedError(f"uses the BPE option {option}")
+            raise UnsupportedTokenizerError(f"uses the BPE option {option}")
 
-    added = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
-    added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
+    added = _added_tokens(spec, config, n_rows)
     tokens, types = _token_table(folder, model["vocab"], added, n_rows)
     ids = {token: id_ for id_, token in enumerate(tokens)}
-    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    given = () if "scores" in model else model["merges"]
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in given]
     for left, right in merges:
         if " " in left + right or not (left in ids and right in ids and left + right in ids):
             raise ValueError(f"the merge of {left!r} and {right!r} does not fit the vocabulary")
@@ -88,14 +81,40 @@ def _convert(folder: Path, n_rows: int) -> Metadata:
         if id_ is not None and (role in ("bos", "eos") or id_ in added):
             types[id_] = TokenType.CONTROL
     if model.get("byte_fallback"):
-        types[[ids[token] for token in BYTE_TOKENS]] = TokenType.BYTE
+        types[[ids[token] for token in BYTE_TOKENS if token in ids]] = TokenType.BYTE
+        metadata |= _spell_out_spaces(tokens, types, has_merges="scores" not in model)
     metadata["tokenizer.ggml.tokens"] = tokens
     metadata["tokenizer.ggml.token_type"] = types
-    metadata["tokenizer.ggml.merges"] = [" ".join(merge) for merge in merges]
+    if "scores" not in model:
+        metadata["tokenizer.ggml.merges"] = [" ".join(merge) for merge in merges]
     metadata |= _added_token_options(spec, added)
-    metadata |= _special_ids(spec, config, named, [generation, model_config], n_rows)
+    model_configs = [generation, model_config, model_config.get("text_config") or {}]
+    metadata |= _special_ids(spec, config, named, model_configs, n_rows)
     metadata |= _templates(folder, config)
     return metadata
+
+
+def _added_tokens(spec: Json, config: Json, n_rows: int) -> dict[int, Json]:
+    added = {int(id_): token for id_, token in config.get("added_tokens_decoder", {}).items()}
+    added |= {token["id"]: token for token in spec.get("added_tokens") or ()}
+    ids = spec["model"]["vocab"] | {token["content"]: id_ for id_, token in added.items()}
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        listed = config.get(key) or []
+        for name in map(_content, listed.values() if isinstance(listed, dict) else listed):
+            if name in ids:
+                added[ids[name]] = {"content": name, "special": True} | added.get(ids[name], {})
+    return {id_: token for id_, token in added.items() if id_ < n_rows or token["content"] != _IMAGE_TOKEN}
+
+
+def _spell_out_spaces(tokens: list[str], types: NDArray[np.int32], *, has_merges: bool) -> Metadata:
+    """Changes the added tokens that hold SentencePiece's space, such as Gemma's indents: llama.cpp prints them raw."""
+    ids = [id_ for id_ in np.flatnonzero(types == TokenType.USER_DEFINED).tolist() if SPACE_MARK in tokens[id_]]
+    if has_merges:  # Which need the names as they are.
+        types[ids] = TokenType.NORMAL
+        return Metadata({ADDED_IDS_KEY: np.array(ids, np.int32)} if ids else {})
+    for id_ in ids:
+        tokens[id_] = tokens[id_].replace(SPACE_MARK, " ")
+    return Metadata()
 
 
 def _token_table(
@@ -134,9 +153,9 @@ def _steps(stage: Json | None) -> list[Json]:
     return [step for part in inner for step in _steps(part)]
 
 
-def _unknown_splitting(spec: Json) -> _UnsupportedError:
+def _unknown_splitting(spec: Json) -> UnsupportedTokenizerError:
     found = json.dumps([*_steps(spec.get("normalizer")), *_steps(spec.get("pre_tokenizer"))])
-    return _UnsupportedError(f"has an unknown pre-tokenizer or normalizer: {found[:300]}")
+    return UnsupportedTokenizerError(f"has an unknown pre-tokenizer or normalizer: {found[:300]}")
 
 
 def _byte_level(spec: Json) -> Metadata:
@@ -148,10 +167,14 @@ def _byte_level(spec: Json) -> Metadata:
         raise _unknown_splitting(spec)
     patterns = [_pattern(spec, step) for step in splits] + [GPT2_WORD] * last.get("use_regex", True)
     found = PreTokenizer(tuple(patterns), bool(normalizers), bool(spec["model"].get("ignore_merges")))
-    for name, known in PRE_TOKENIZERS.items():
-        if known == found:
-            return Metadata({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name})
-    raise _unknown_splitting(spec)
+    alike = {name: known for name, known in PRE_TOKENIZERS.items() if known.patterns == found.patterns}
+    if not alike:
+        raise _unknown_splitting(spec)
+    name = min(alike, key=lambda name: (alike[name].ignore_merges != found.ignore_merges, alike[name] != found))
+    metadata = Metadata({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": name})
+    if alike[name] != found:
+        metadata |= {NFC_KEY: np.bool_(found.nfc), IGNORE_MERGES_KEY: np.bool_(found.ignore_merges)}
+    return metadata
 
 
 def _pattern(spec: Json, step: Json) -> str:
@@ -167,13 +190,16 @@ def _pattern(spec: Json, step: Json) -> str:
 
 
 def _sentencepiece(spec: Json, ids: dict[str, int], merges: list[list[str]], n_rows: int) -> Metadata:
-    if spec["model"].get("ignore_merges") or not all(token in ids for token in BYTE_TOKENS):
-        raise _UnsupportedError("has byte fallback with ignore_merges, or without all 256 byte tokens")
+    spells_all = all(token in ids or (byte < 128 and chr(byte) in ids) for byte, token in enumerate(BYTE_TOKENS))
+    if spec["model"].get("ignore_merges") or not spells_all:
+        raise UnsupportedTokenizerError("has byte fallback with ignore_merges, or without all 256 byte tokens")
     prefix = _space_prefix(spec)
     # llama.cpp reads no merges here: it joins the pair whose result has the best score.
     scores = np.full(n_rows, -len(merges), np.float32)
     for rank, (left, right) in reversed(list(enumerate(merges))):
         scores[ids[left + right]] = -rank
+    given = spec["model"].get("scores", [])[:n_rows]
+    scores[: len(given)] = given
     return Metadata(
         {
             "tokenizer.ggml.model": "llama",
@@ -187,9 +213,12 @@ def _sentencepiece(spec: Json, ids: dict[str, int], merges: list[list[str]], n_r
 
 def _space_prefix(spec: Json) -> SpacePrefix:
     match _steps(spec.get("normalizer")), _steps(spec.get("pre_tokenizer")):
-        case normalizers, [] if normalizers == [_PREPEND_MARK, _MARK_SPACES]:
+        case normalizers, [] if normalizers == [PREPEND_MARK, MARK_SPACES]:
             return SpacePrefix.EXTRA
-        case normalizers, [] if normalizers == [_MARK_SPACES]:
+        # Gemma's tokenizer goes on to split at the spaces, of which none is left.
+        case normalizers, [] | [{"type": "Split", "pattern": {"String": " "}, "invert": False}] if normalizers == [
+            MARK_SPACES
+        ]:
             return SpacePrefix.NEVER
         case [], [{"type": "Metaspace", "split": False, "replacement": mark} as step] if mark == SPACE_MARK:
             return SpacePrefix(step["prepend_scheme"])
@@ -197,12 +226,15 @@ def _space_prefix(spec: Json) -> SpacePrefix:
 
 
 def _added_token_options(spec: Json, added: dict[int, Json]) -> Metadata:
-    marks_spaces = _MARK_SPACES in _steps(spec.get("normalizer"))
+    # Scores come from SentencePiece's own file, which has no such normalizer.
+    normalizers = [] if "scores" in spec["model"] else _steps(spec.get("normalizer"))
     for token in added.values():
         if token.get("single_word"):
-            raise _UnsupportedError(f"matches the added token {token['content']!r} only as a whole word")
-        if marks_spaces and token.get("normalized") and not token.get("special"):
-            raise _UnsupportedError(f"matches the added token {token['content']!r} only after normalising it")
+            raise UnsupportedTokenizerError(f"matches the added token {token['content']!r} only as a whole word")
+        has_space = not {" ", SPACE_MARK}.isdisjoint(token["content"])
+        is_changed = PREPEND_MARK in normalizers or (MARK_SPACES in normalizers and has_space)
+        if is_changed and token.get("normalized") and not token.get("special"):
+            raise UnsupportedTokenizerError(f"matches the added token {token['content']!r} only after normalising it")
     metadata = Metadata()
     for key, option in ((LSTRIP_IDS_KEY, "lstrip"), (RSTRIP_IDS_KEY, "rstrip")):
         if ids := [id_ for id_, token in added.items() if token.get(option)]:
@@ -221,7 +253,7 @@ def _special_ids(
 
     opening = _opening_ids(spec)
     if opening and (len(opening) > 1 or not 0 <= opening[0] < n_rows):
-        raise _UnsupportedError(f"starts every text with the ids {opening}, which are not one BOS token")
+        raise UnsupportedTokenizerError(f"starts every text with the ids {opening}, which are not one BOS token")
     bos, stops = opening or candidates("bos"), candidates("eos")
     adds_bos = bool(opening) if opening is not None else bool(bos and config.get("add_bos_token"))
     found = {
@@ -243,7 +275,7 @@ def _opening_ids(spec: Json) -> list[int] | None:
             before = step["single"][: ["Sequence" in item for item in step["single"]].index(True)]
             return [id_ for item in before for id_ in step["special_tokens"][item["SpecialToken"]["id"]]["ids"]]
         if step["type"] != "ByteLevel":
-            raise _UnsupportedError(f"has the post-processor {step['type']}")
+            raise UnsupportedTokenizerError(f"has the post-processor {step['type']}")
     return None
 
 
