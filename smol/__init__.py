@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from smol.version import VERSION
 
 if TYPE_CHECKING:
-    from smol.benchmark import bench
+    from smol.benchmark.sweeps import bench
     from smol.cache import list_cache, remove_from_cache
     from smol.engine.chat import Chat
     from smol.engine.reply import Reply
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from smol.planning import plan, probe
     from smol.pruning import prune
     from smol.reporter import Reporter
-    from smol.scoreboard.records import read_scoreboard
+    from smol.scoreboard.board import read_scoreboard
 
 __version__ = VERSION
 __all__ = [
@@ -50,14 +50,14 @@ _HOMES = {
     "RunOptions": "smol.options",
     "Sampling": "smol.engine.sampling",
     "SmolError": "smol.errors",
-    "bench": "smol.benchmark",
+    "bench": "smol.benchmark.sweeps",
     "convert": "smol.model_files",
     "inspect": "smol.model_files",
     "list_cache": "smol.cache",
     "plan": "smol.planning",
     "probe": "smol.planning",
     "prune": "smol.pruning",
-    "read_scoreboard": "smol.scoreboard.records",
+    "read_scoreboard": "smol.scoreboard.board",
     "remove_from_cache": "smol.cache",
     "repack": "smol.model_files",
 }

@@ -1,36 +1,24 @@
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-import smol
-from smol.commands.options import (
-    Backend,
-    Board,
-    Draft,
-    Experts,
-    Flash,
-    Folder,
-    Headless,
-    Json,
-    Kv,
-    On,
-    Ram,
-    RouteBias,
-    Source,
-    Sparsity,
-    Threads,
-    run_options,
-)
+from smol.commands.lists import ExpertsList, FlashList, RamList, RouteBiasList, SparsityList, ThreadsList, multiply
+from smol.commands.options import Backend, Board, Draft, Folder, Headless, Json, Kv, On, run_options
 from smol.commands.progress import ConsoleReporter
 from smol.commands.replies import describe_reads
 from smol.commands.terminal import megabytes, write_fields, write_json
+from smol.errors import SmolError
 
 if TYPE_CHECKING:
+    from smol.benchmark.sweeps import Sweep
     from smol.scoreboard.records import Record
 
 
 def bench(
-    model: Source,
+    models: Annotated[
+        list[str], typer.Argument(metavar="MODEL...", help="Hugging Face ids, checkpoint folders or GGUF files.")
+    ],
     n_prefill: Annotated[
         int, typer.Option("-p", "--n-prompt", metavar="TOKENS", min=0, help="Tokens to prefill. 0 skips that test.")
     ] = 512,
@@ -59,25 +47,42 @@ def bench(
     folder: Folder = None,
     headless: Headless = False,
     backend: Backend = "auto",
-    threads: Threads = None,
+    threads: ThreadsList = None,
     context: Annotated[
         int, typer.Option("-c", "--ctx-size", metavar="CONTEXT", min=1, help="Tokens in each chunk that is scored.")
     ] = 512,
     kv: Kv = "f16",
-    ram: Ram = None,
-    flash: Flash = None,
-    experts: Experts = None,
-    route_bias: RouteBias = 0.0,
-    sparsity: Sparsity = 0.0,
+    ram: RamList = None,
+    flash: FlashList = None,
+    experts: ExpertsList = None,
+    route_bias: RouteBiasList = None,
+    sparsity: SparsityList = None,
     draft: Draft = None,
     as_json: Json = False,
 ) -> None:
-    """Measure speed, memory and perplexity, for the scoreboard."""
-    record = smol.bench(
-        model,
-        run_options(
-            backend, threads, context, kv, ram, flash, experts, route_bias, sparsity, draft, device, folder, headless
-        ),
+    """Measure speed, memory and perplexity, for the scoreboard.
+
+    Several models, or a comma list, make a sweep over every combination. In a list, `default` leaves the option out.
+
+    \b
+    smol bench model.gguf
+    smol bench q4.gguf q2.gguf --ram 250MB,default -t 1,2
+    """
+    base = run_options(backend, None, context, kv, None, None, None, 0.0, 0.0, draft, device, folder, headless)
+    settings = multiply(
+        base,
+        flash_bytes_per_s=flash,
+        ram_bytes=ram,
+        threads=threads,
+        experts=experts,
+        route_bias=route_bias,
+        sparsity=sparsity,
+    )
+    from smol.benchmark.sweeps import sweep
+
+    result = sweep(
+        models,
+        settings,
         n_prefill=n_prefill,
         n_decode=n_decode,
         depth=depth,
@@ -91,14 +96,29 @@ def bench(
         board=board,
         reporter=ConsoleReporter(),
     )
-    if as_json:
-        write_json(record)
+    if len(models) * len(settings) > 1:
+        _show_sweep(result, as_json=as_json)
+    elif as_json:
+        write_json(result.records[0])
     else:
-        write_fields(_describe(record))
+        write_fields(_describe(result.records[0]))
+
+
+def _show_sweep(result: "Sweep", *, as_json: bool) -> None:
+    from smol.commands.board_view import write_panels
+    from smol.scoreboard.panels import make_panels
+
+    if as_json:
+        write_json(asdict(result))
+    else:
+        write_panels(make_panels(result.records), with_plots=False)
+    if result.failed:
+        first, n_tried = result.failed[0], len(result.failed) + len(result.records)
+        raise SmolError(f"{len(result.failed)} of {n_tried} settings failed, first {first.trial}. {first.reason}")
 
 
 def _describe(record: "Record") -> dict[str, str]:
-    options = record["options"]
+    options, emulated = record["options"], ", emulated" * record["emulated"]
     fields = {
         "Model": f"{record['model']}, {megabytes(record['bytes'])}, {record['bits_per_weight']:.2f} bits a weight",
         "Executor": f"{record['backend']}, {record['isa']}, -t {options['threads']}, {options['kv']} KV cache",
@@ -108,7 +128,8 @@ def _describe(record: "Record") -> dict[str, str]:
         ("Decode", record["decode_tok_s"], record["decode_tok_s_stdev"], options["n_decode"]),
     ):
         if mean is not None:
-            fields[label] = f"{mean:,.2f} ± {stdev:,.2f} tok/s ({n_tokens:,} tokens at depth {options['depth']:,})"
+            test = f"{n_tokens:,} tokens at depth {options['depth']:,}{emulated}"
+            fields[label] = f"{mean:,.2f} ± {stdev:,.2f} tok/s ({test})"
     if tokens_per_pass := record["tokens_per_pass"]:
         fields["Draft"] = f"{options['draft']}, {tokens_per_pass:.2f} tokens a pass"
     fields["Peak RAM"] = megabytes(record["peak_ram_bytes"])

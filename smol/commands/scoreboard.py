@@ -1,19 +1,60 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
 import smol
-from smol.commands.options import Board, Json
+from smol.commands.options import Json
 from smol.commands.progress import ConsoleReporter
-from smol.commands.terminal import printable, write, write_json, write_table
+from smol.commands.terminal import printable, write, write_json
+
+if TYPE_CHECKING:
+    from smol.scoreboard.export import Form
 
 
-def scoreboard(board: Board = None, as_json: Json = False) -> None:
-    """Show the results that bench has recorded."""
-    from smol.scoreboard.tables import HEADINGS, N_TEXT_COLUMNS, tabulate
+def scoreboard(
+    boards: Annotated[
+        list[str] | None,
+        typer.Option("--board", metavar="FILE", help="A scoreboard. Repeat it to merge several. Default: your own."),
+    ] = None,
+    html: Annotated[
+        str | None, typer.Option("--html", metavar="FILE", help="Write one page that sorts and filters.")
+    ] = None,
+    markdown: Annotated[str | None, typer.Option("--markdown", metavar="FILE", help="Write the tables.")] = None,
+    svg: Annotated[str | None, typer.Option("--svg", metavar="FILE", help="Write the charts.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Show speed against quality, from what bench has recorded.
 
-    records = smol.read_scoreboard(board, reporter=ConsoleReporter())
+    \b
+    smol scoreboard
+    smol scoreboard --board mine.jsonl --board theirs.jsonl --html board.html
+    """
+    from smol.scoreboard.board import board_path
+    from smol.scoreboard.export import check_outputs, render, save
+    from smol.scoreboard.panels import make_panels
+
+    given: dict[Form, str | None] = {"html": html, "markdown": markdown, "svg": svg}
+    outputs = {form: name for form, name in given.items() if name is not None}
+    if list(outputs.values()).count("-") + as_json > 1:
+        raise typer.BadParameter("Only one of --json and the forms given as - can have stdout.")
+    is_stdout_taken = as_json or "-" in outputs.values()
+    check_outputs(
+        [Path(name) for name in outputs.values() if name != "-"], [board_path(None), *map(Path, boards or ())]
+    )
+    records = smol.read_scoreboard(boards or None, reporter=ConsoleReporter())
+    panels = make_panels(records)
+    for form, name in outputs.items():
+        if name == "-":
+            write(render(form, panels))
+        else:
+            save(Path(name), render(form, panels))
+            write("" if is_stdout_taken else f"Wrote {printable(name)}\n")
     if as_json:
         write_json({"records": records})
-        return
-    if not records:
+    elif not records and not is_stdout_taken:
         write("The scoreboard has no records. `smol bench MODEL` adds one.\n")
-    for index, (title, rows) in enumerate(tabulate(records).items()):
-        write(("\n" if index else "") + printable(title) + "\n")
-        write_table(HEADINGS, rows, n_text_columns=N_TEXT_COLUMNS)
+    elif not outputs:
+        from smol.commands.board_view import write_panels
+
+        write_panels(panels, with_plots=True)

@@ -1,0 +1,1 @@
+"""Measuring models under settings, as records of the scoreboard."""

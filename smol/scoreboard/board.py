@@ -1,0 +1,157 @@
+"""The scoreboard file: one JSON record a line, only ever appended to."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from smol.errors import SmolError
+from smol.files import data_dir
+from smol.reporter import SILENT, Reporter
+from smol.scoreboard.records import RECORD_VERSION, Record, is_record
+
+BoardPath = str | os.PathLike[str]
+
+_OPENING = '{"record_version"'
+_MARK = _OPENING[1:].encode()
+_MAX_LINE_BYTES = 1 << 20  # A record takes about 1,500.
+_MAX_LEAD_BYTES = 1 << 26  # With no record in this much, it is another kind of file.
+# Joined files leave a byte order mark between records, and a power cut may leave zeros.
+_GAP = re.compile("[ \t\r\n\ufeff\0]*")
+_DAMAGED, _NEWER = "is damaged", "is from a newer smol"
+_DECODER = json.JSONDecoder()
+_CANONICAL = json.JSONEncoder(sort_keys=True, allow_nan=False, check_circular=False)
+
+
+def board_path(board: BoardPath | None) -> Path:
+    return data_dir() / "scoreboard.jsonl" if board is None else Path(board)
+
+
+def check_board(path: Path) -> None:
+    """Refuse, before long work, a board that cannot be written, or another file given in its place."""
+    with _open_to_append(path):
+        if not path.is_file():
+            raise SmolError(f"{path} is not an ordinary file, so it cannot hold a scoreboard. Choose another --board.")
+        with path.open("rb") as file:
+            any(_MARK in line for line in _lines(path, file))
+
+
+def holds_records(path: Path) -> bool:
+    """Whether a file starts as a board does, with or without damage before its first record."""
+    with path.open("rb") as file:
+        return _MARK in file.read(_MAX_LINE_BYTES)
+
+
+def append_record(path: Path, record: Record) -> None:
+    line = f"{json.dumps(record, allow_nan=False)}\n".encode()
+    with _open_to_append(path) as file:
+        file.seek(max(0, file.tell() - 1))
+        if file.read(1) not in (b"", b"\n"):  # A killed writer left its line open.
+            line = b"\n" + line
+        # One write to a file opened for appending is never mixed with another process's.
+        if file.write(line) < len(line):
+            raise SmolError(f"Could not write all of the record to {path}. Free some space on its disk.")
+        os.fsync(file.fileno())
+
+
+def read_scoreboard(
+    board: BoardPath | Iterable[BoardPath] | None = None, *, reporter: Reporter = SILENT
+) -> list[Record]:
+    """The records of one board or of several, in the order written, and each once.
+
+    A line that cannot be read is reported by number, skipped and left in the file.
+    """
+    if board is None and not board_path(None).exists():
+        return []
+    boards = [board] if board is None or isinstance(board, str | os.PathLike) else board
+    records: dict[str, Record] = {}
+    for path in dict.fromkeys(map(board_path, boards)):
+        for number, fault in _read_into(records, path):
+            reporter.note(f"Line {number} of {path} {fault}. It is skipped, and kept in the file.")
+    return list(records.values())
+
+
+def _read_into(records: dict[str, Record], path: Path) -> list[tuple[int, str]]:
+    """Returns the faults, by line."""
+    faults = {}
+    try:
+        with path.open("rb") as file:
+            for number, line in enumerate(_lines(path, file), 1):
+                for value in _values(line):
+                    if fault := _add(records, value):
+                        faults[number] = fault
+    except OSError as error:
+        raise SmolError(f"Could not read {path}: {error.strerror}. Check the path, or run `smol bench`.") from error
+    return list(faults.items())
+
+
+def _add(records: dict[str, Record], value: Any) -> str | None:
+    version = value.get("record_version") if isinstance(value, dict) else None
+    if isinstance(version, int) and version > RECORD_VERSION:
+        return _NEWER
+    if version != RECORD_VERSION or not is_record(value):
+        return _DAMAGED
+    try:
+        records.setdefault(_CANONICAL.encode(value), value)
+    except (ValueError, RecursionError):  # NaN or infinity, under any key.
+        return _DAMAGED
+    return None
+
+
+def _values(line: bytes) -> Iterator[object]:
+    """None for damage. A line holds several if a file without a last newline was joined, or a writer was killed."""
+    if len(line) > _MAX_LINE_BYTES:
+        yield None
+        return
+    text, at = line.decode(errors="surrogateescape"), 0
+    while (at := _skip_gap(text, at)) < len(text):
+        start = at
+        try:
+            value, at = _DECODER.raw_decode(text, start)
+            text[start:at].encode()  # Fails on bytes that were not UTF-8.
+        except (ValueError, RecursionError):
+            value, at = None, text.find(_OPENING, start + 1)  # No JSON string can hold that.
+        yield value
+        if at < 0:
+            return
+
+
+def _skip_gap(text: str, at: int) -> int:
+    gap = _GAP.match(text, at)
+    return gap.end() if gap else at
+
+
+def _lines(path: Path, file: BinaryIO) -> Iterator[bytes]:
+    """An endless line is cut, just past the limit. A board holds a record, or no more than the first bytes of some."""
+    has_record, has_other, is_line_start, n_bytes = False, False, True, 0
+    while piece := file.readline(_MAX_LINE_BYTES + 1):
+        if not n_bytes and piece.startswith(b"GGUF"):
+            raise _not_a_board(path, "a model")
+        n_bytes += len(piece)
+        if not (has_record := has_record or _MARK in piece):
+            text = piece.decode(errors="replace")
+            has_other = has_other or not _OPENING.startswith(text[_skip_gap(text, 0) :].rstrip())
+            if n_bytes > _MAX_LEAD_BYTES:
+                raise _not_a_board(path, "another kind of file")
+        if is_line_start:
+            yield piece
+        is_line_start = piece.endswith(b"\n")
+    if has_other and not has_record:
+        raise _not_a_board(path, "another kind of file")
+
+
+def _not_a_board(path: Path, kind: str) -> SmolError:
+    return SmolError(f"{path} is {kind}, not a scoreboard in UTF-8. Give the board a file of its own.")
+
+
+@contextmanager
+def _open_to_append(path: Path) -> Iterator[BinaryIO]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b", buffering=0) as file:
+            yield file
+    except OSError as error:
+        raise SmolError(f"Could not write {path}: {error.strerror}. Choose another --board, or --no-save.") from error
