@@ -1,0 +1,1 @@
+"""Making scoreboard/, the results that the project publishes."""

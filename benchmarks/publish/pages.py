@@ -1,0 +1,96 @@
+"""Joining the stages' records into one board, and writing it in every form."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.publish import lineup
+from benchmarks.publish.lineup import Entry
+from benchmarks.publish.stages import CHECKED_FILE, Stages
+from smol.formats.model_file import ModelFile
+from smol.scoreboard.chart import as_svg
+from smol.scoreboard.export import save
+from smol.scoreboard.markdown import as_markdown
+from smol.scoreboard.page import as_html
+from smol.scoreboard.panels import make_panels
+from smol.scoreboard.records import Record
+
+_QUALITY_KEYS = ("perplexity", "perplexity_error", "bits_per_byte", "whole_text", "text_span_bytes")
+_LOSSY_KEYS = ("lossless_perplexity", "lossy_bytes_saved")
+_README = """# Scoreboard
+
+![Speed against quality, beside llama.cpp](chart.svg)
+
+![The same within a memory budget, on an emulated flash](emulated.svg)
+
+{notes}
+
+[index.html](index.html) has the same results, to sort and filter, and [board.jsonl](board.jsonl) has the
+[records](../docs/bench.md#records). [One command](../docs/bench.md#the-published-board) makes this folder.
+
+{tables}"""
+
+
+def write_pages(stages: Stages, folder: Path) -> None:
+    records = list(_records(stages))
+    if not records:
+        raise SystemExit("Nothing has been both scored and timed. Run the quality and speed stages.")
+    panels, notes = make_panels(records), list(_notes(stages))
+    contents = {
+        "board.jsonl": "".join(json.dumps(record) + "\n" for record in records),
+        "chart.svg": as_svg([panel for panel in panels if not panel.is_emulated]),
+        "emulated.svg": as_svg([panel for panel in panels if panel.is_emulated]),
+        "index.html": as_html(panels, notes),
+        "README.md": _README.format(notes="\n".join(f"- {note}" for note in notes), tables=as_markdown(panels)),
+    }
+    for name, content in contents.items():
+        save(folder / name, content)
+    print(f"Wrote {len(records)} records to {folder}")
+
+
+def _records(stages: Stages) -> Iterator[Record]:
+    for entry in stages.entries:
+        scored = stages.scored(entry)
+        for by_peer in (False, True)[: 1 + entry.has_peer]:
+            timed = stages.timed(entry, by_peer=by_peer)
+            if scored and timed and scored["model_sha256"] == timed["model_sha256"]:
+                yield _join(entry, timed, scored)
+            else:
+                print(f"Left out, as it is not both scored and timed: {entry}")
+
+
+def _join(entry: Entry, timed: Any, scored: Any) -> Record:
+    record: Record = timed | {key: scored[key] for key in (*_QUALITY_KEYS, *_LOSSY_KEYS)} | {"model": entry.file.title}
+    record["options"]["chunks"] = scored["options"]["chunks"]
+    record["options"]["draft"] = entry.draft and entry.draft.title
+    return record
+
+
+def _notes(stages: Stages) -> Iterator[str]:
+    peers = dict.fromkeys(entry.file for entry in stages.entries if entry.file.recipe == lineup.PEER_Q2_K)
+    paths = {file.title: path for file in peers if (path := stages.models / file.name).exists()}
+    guided = [title for title, path in paths.items() if "quantize.imatrix.file" in ModelFile(path).metadata]
+    yield (
+        "The models are the Instruct ones. Q2_K files are made by llama-quantize, with an importance matrix for "
+        f"{'each' if len(guided) == len(paths) else ', '.join(guided) + ' alone' if guided else 'none'}. The others "
+        "are smol's: fit is calibrated to a size, pruned has a pruned head, and the rest are plainly rounded."
+    )
+    yield (
+        f"Quality is scored on the first {stages.text_characters:,} characters of {stages.text.name}. "
+        "So short a text ranks files of one model well, but different models only roughly, "
+        "and its perplexities are not those of the whole file."
+    )
+    check = ""
+    if stages.peer_score_path.exists() and (ours := stages.scored(Entry(CHECKED_FILE))):
+        theirs = float(stages.peer_score_path.read_text())
+        check = f" On {CHECKED_FILE.title}, llama-perplexity gives {theirs:.2f} and smol {ours['perplexity']:.2f}."
+    yield (
+        "llama.cpp's speed is llama-bench's, run straight after smol on the same file with the same counts. "
+        "Its memory is sampled from outside, and counts the mapped file. "
+        f"Its quality is smol's score of that file, by llama-perplexity's method.{check}"
+    )
+    yield (
+        f"Rows with a budget are emulated: reads are slowed to {lineup.EMMC_BYTES_PER_S / 1e6:.0f} MB/s, like a TV "
+        "box's flash, but the cores are not. They decode only a few tokens, starting with a cold cache."
+    )
