@@ -1,12 +1,13 @@
 """A model that is loaded and ready to write."""
 
 import os
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from typing import Self
 
 from smol.drafts import start_with_draft, usable_options
-from smol.engine.chat import Chat
+from smol.engine.chat import NO_THINKING_SWITCH, Chat, encode_conversation
 from smol.engine.generation import Generator
 from smol.engine.reply import Reply
 from smol.engine.sampling import Sampling
@@ -14,7 +15,7 @@ from smol.engine.usage import save_usage
 from smol.errors import SmolError
 from smol.launch import prepare_model
 from smol.machines import open_machine
-from smol.models.chat_template import ChatTemplate
+from smol.models.chat_template import ChatTemplate, Message
 from smol.models.tokenizer import Tokenizer
 from smol.options import DEFAULT_OPTIONS, RunOptions
 from smol.reporter import SILENT, Reporter
@@ -68,15 +69,26 @@ class Model:
     def emulated(self) -> bool:
         return self._executor.program.emulated_bytes_per_s > 0
 
-    def complete(self, text: str, sampling: Sampling, max_tokens: int | None = None) -> Reply:
-        """Continue `text` with no chat template. The caller writes the whole prompt, special tokens included."""
-        self._generator.check_length(text)
-        prompt = self._generator.tokenizer.encode(text, parse_special=True)
-        return self._generator.generate(prompt, sampling, max_tokens)
+    @property
+    def has_thinking_switch(self) -> bool:
+        return self._template is not None and self._template.has_thinking_switch
 
-    def chat(self, system_prompt: str | None = None) -> Chat:
-        """A new conversation, in the model's chat template."""
-        return Chat(self._generator, self._template, system_prompt)
+    def complete(self, text: str | Sequence[int], sampling: Sampling, max_tokens: int | None = None) -> Reply:
+        """Continue a text, or token ids, with no chat template. The caller writes the special tokens too."""
+        if isinstance(text, str):
+            self._generator.check_length(text)
+            text = self._generator.tokenizer.encode(text, parse_special=True)
+        return self._generator.generate(text, sampling, max_tokens)
+
+    def chat(self, system_prompt: str | None = None, *, thinking: bool | None = None) -> Chat:
+        """A new conversation, in the model's chat template. With no `thinking`, the template decides."""
+        if thinking is not None and not self.has_thinking_switch:
+            self._reporter.note(f"{NO_THINKING_SWITCH}, so --{'' if thinking else 'no-'}think changes nothing.")
+        return Chat(self._generator, self._template, system_prompt, thinking)
+
+    def encode_chat(self, messages: Sequence[Message], *, thinking: bool | None = None) -> list[int]:
+        """The prompt for the next reply in a conversation whose history the caller keeps."""
+        return encode_conversation(self._generator, self._template, messages, thinking)
 
     def peak_ram_bytes(self) -> int:
         """The most memory that the executor has held so far."""
@@ -85,6 +97,9 @@ class Model:
     def interpreter_ram_bytes(self) -> int:
         """How much of that is Python's and Numba's own, outside the budget. 0 for the native executor."""
         return self._executor.interpreter_ram_bytes()
+
+    def cached_experts(self) -> list[list[int]]:
+        return []
 
     def close(self) -> None:
         try:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from smol.commands import bench, cache, convert, inspect, plan, probe, prune, repack, run, scoreboard
+from smol.commands import bench, cache, convert, inspect, plan, probe, prune, repack, run, scoreboard, serve
 from smol.commands.terminal import write
 from smol.version import VERSION
 
@@ -38,6 +38,7 @@ def smol(
 
 
 app.command()(run.run)
+app.command()(serve.serve)
 app.command()(convert.convert)
 app.command()(repack.repack)
 app.command()(prune.prune)

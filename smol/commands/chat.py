@@ -20,10 +20,9 @@ _HELP = f"""\
 Ctrl-C  Stop a reply"""
 
 
-def converse(model: "smol.Model", system_prompt: str | None, sampling: "smol.Sampling", max_tokens: int | None) -> None:
+def converse(model: "smol.Model", chat: "smol.Chat", sampling: "smol.Sampling", max_tokens: int | None) -> None:
     with suppress(ImportError):
         import_module("readline")  # Gives `input` editing and history.
-    chat = model.chat(system_prompt)
     tell("Send a message, or /help.")
     for message in _messages():
         command = message.strip()

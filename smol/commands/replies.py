@@ -23,7 +23,8 @@ def tell_statistics(model: "smol.Model", reply: "smol.Reply") -> None:
     if reply.stop_reason == "context":
         tell(f"Note: The reply is cut short, as the context of {model.context:,} tokens is full. Raise it with -c.")
     parts = [
-        f"prompt {_count_and_rate(len(reply.prompt_tokens), reply.prefill_tok_s)}",
+        f"prompt {_count_and_rate(len(reply.prompt_tokens), reply.prefill_tok_s)}"
+        + (f", {reply.cached_tokens:,} cached" if reply.cached_tokens else ""),
         f"reply {_count_and_rate(len(reply.tokens), reply.decode_tok_s)}",
         f"{megabytes(model.peak_ram_bytes())} RAM",
     ]

@@ -19,6 +19,7 @@ from smol.commands.options import (
     RouteBias,
     Source,
     Sparsity,
+    Think,
     Threads,
     run_options,
 )
@@ -40,6 +41,7 @@ def run(
     system_prompt: Annotated[
         str | None, typer.Option("--system-prompt", metavar="TEXT", help="Default: the chat template's.")
     ] = None,
+    thinking: Think = None,
     max_tokens: Annotated[
         int, typer.Option("-n", "--max-tokens", metavar="TOKENS", min=-1, help="Most new tokens. -1 is no limit.")
     ] = -1,
@@ -76,8 +78,9 @@ def run(
     """
     if prompt is not None and prompt_option is not None:
         raise typer.BadParameter("give the prompt once, as an argument or with -p.")
-    if raw and system_prompt is not None:
-        raise typer.BadParameter("--system-prompt is part of the chat template, which --raw skips.")
+    if raw and (system_prompt is not None or thinking is not None):
+        flag = "--system-prompt" if thinking is None else "--think or --no-think"
+        raise typer.BadParameter(f"{flag} is part of the chat template, which --raw skips.")
     try:
         sampling = smol.Sampling(
             temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repeat_penalty=repeat_penalty, seed=seed
@@ -95,9 +98,10 @@ def run(
 
     with smol.Model(source, options, reporter=reporter) as model:
         if text is None:
-            converse(model, system_prompt, sampling, limit)
+            converse(model, model.chat(system_prompt, thinking=thinking), sampling, limit)
             return
-        reply = model.complete(text, sampling, limit) if raw else model.chat(system_prompt).send(text, sampling, limit)
+        answer = model.complete if raw else model.chat(system_prompt, thinking=thinking).send
+        reply = answer(text, sampling, limit)
         if as_json:
             write_json(_describe(model, reply.finish()))
         else:
@@ -110,6 +114,7 @@ def _describe(model: "smol.Model", reply: "smol.Reply") -> dict[str, object]:
         "text": reply.text,
         "tokens": reply.tokens,
         "prompt_tokens": reply.prompt_tokens,
+        "cached_tokens": reply.cached_tokens,
         "stop_reason": reply.stop_reason,
         "backend": model.backend,
         "isa": model.isa,

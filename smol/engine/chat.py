@@ -1,12 +1,24 @@
 """A conversation. Each turn's prompt starts like the last one, so the generator runs only what is new."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from smol.engine.generation import Generator
 from smol.engine.reply import Reply
 from smol.engine.sampling import Sampling
 from smol.errors import SmolError
-from smol.models.chat_template import ChatTemplate
+from smol.models.chat_template import ChatTemplate, Message
+
+NO_THINKING_SWITCH = "This model's chat template has no switch for thinking"
+
+
+def encode_conversation(
+    generator: Generator, template: ChatTemplate | None, messages: Sequence[Message], thinking: bool | None
+) -> list[int]:
+    """With no template, the messages are joined as they are, and the model completes that text."""
+    text = "".join(message["content"] + "\n\n" * (message["role"] == "system") for message in messages)
+    generator.check_length(text)
+    return template.encode(messages, thinking) if template else generator.tokenizer.encode(text)
 
 
 class _Turn(NamedTuple):
@@ -15,12 +27,17 @@ class _Turn(NamedTuple):
 
 
 class Chat:
-    """With no template, the messages are joined as they are, and the model completes that text."""
-
-    def __init__(self, generator: Generator, template: ChatTemplate | None, system_prompt: str | None = None) -> None:
+    def __init__(
+        self,
+        generator: Generator,
+        template: ChatTemplate | None,
+        system_prompt: str | None = None,
+        thinking: bool | None = None,
+    ) -> None:
         self._generator = generator
         self._template = template
         self._system_prompt = system_prompt
+        self._thinking = thinking
         self._turns: list[_Turn] = []
 
     @property
@@ -42,13 +59,8 @@ class Chat:
         self._turns = []
 
     def _answer(self, earlier: list[_Turn], text: str, sampling: Sampling, max_tokens: int | None) -> Reply:
-        self._generator.check_length(text)
         messages = [*self._messages(earlier), {"role": "user", "content": text}]
-        if self._template:
-            prompt = self._template.encode(messages)
-        else:
-            parts = (message["content"] + "\n\n" * (message["role"] == "system") for message in messages)
-            prompt = self._generator.tokenizer.encode("".join(parts))
+        prompt = encode_conversation(self._generator, self._template, messages, self._thinking)
         if earlier and len(prompt) > (context := self._generator.executor.program.context):
             raise SmolError(
                 f"With this message the conversation has {len(prompt):,} tokens, but the context holds {context:,}. "

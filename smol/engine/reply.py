@@ -1,6 +1,7 @@
 """A reply in the making: its text piece by piece, and how fast it came."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Generator, Iterator
 from time import perf_counter
 from typing import Literal, NamedTuple, Self
 
@@ -17,6 +18,20 @@ class Trip(NamedTuple):
     n_run: int  # Tokens that the model ran for it.
     traffic: Traffic  # The totals after it.
     n_passes: int
+
+
+class _Decoding(NamedTuple):
+    """Since the first token, with any stop token. The figures are worked out on demand, as the executor waits."""
+
+    n_tokens: int = 0
+    n_passes: int = 0
+    seconds: float = math.inf
+    first_traffic: Traffic = Traffic()
+    last_traffic: Traffic = Traffic()
+
+    @property
+    def traffic(self) -> Traffic:
+        return self.last_traffic - self.first_traffic
 
 
 class Reply:
@@ -39,19 +54,45 @@ class Reply:
         self.stop_reason: StopReason | None = None  # None until the end, and after an error or an interrupt.
         self.cached_tokens = 0  # How many of the prompt's did not have to be run. Known with the first token.
         self.prefill_tok_s = 0.0  # Over the prompt tokens that were not cached.
-        self.decode_tok_s = 0.0  # The tokens after the first, a stop token too, over the time since the first.
-        # Over the same time:
-        self.flash_bytes_per_token = 0.0
-        self.hit_rate = 1.0  # The share of experts, or of a dense model's pieces, that were in memory.
-        self.flash_busy = 0.0  # The share of the time that the flash was reading.
-        self.link_ms = 0.0  # A token's time on the way to the executor and back.
-        self.tokens_per_pass = 1.0  # Of the model. More only with a draft.
-        self.accepted_tokens = 0  # The draft's guesses that were right.
+        self._decoding = _Decoding()
         self._stream = tokenizer.stream(after=prompt_tokens)
         stop_ids = tokenizer.stop_ids if stop_ids is None else stop_ids
         # The pieces, and "" before each further call of the executor: a reader's chance to pass them on, or to leave.
         self.pieces_and_pauses = self._make_pieces(self._timed(trips), stop_ids, max_tokens)
         self._pieces = filter(None, self.pieces_and_pauses)
+
+    @property
+    def decode_tok_s(self) -> float:
+        return self._decoding.n_tokens / self._decoding.seconds
+
+    @property
+    def flash_bytes_per_token(self) -> float:
+        return self._decoding.traffic.bytes_read / max(1, self._decoding.n_tokens)
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of experts, or of a dense model's pieces, that were in memory."""
+        return self._decoding.traffic.hit_rate
+
+    @property
+    def flash_busy(self) -> float:
+        """The share of the time that the flash was reading."""
+        return min(1.0, self._decoding.traffic.busy_seconds / self._decoding.seconds)
+
+    @property
+    def link_ms(self) -> float:
+        """A token's time on the way to the executor and back."""
+        return 1000 * self._decoding.traffic.link_seconds / max(1, self._decoding.n_tokens)
+
+    @property
+    def tokens_per_pass(self) -> float:
+        """Of the model. More than 1 only with a draft."""
+        return max(1, self._decoding.n_tokens) / max(1, self._decoding.n_passes)
+
+    @property
+    def accepted_tokens(self) -> int:
+        """The draft's guesses that were right."""
+        return self._decoding.n_tokens - self._decoding.n_passes
 
     def __iter__(self) -> Iterator[str]:
         return self._pieces
@@ -62,30 +103,26 @@ class Reply:
         return self
 
     def _timed(self, trips: Iterator[Trip]) -> Iterator[list[int]]:
-        began, first_at, n_made, first_traffic = perf_counter(), 0.0, 0, Traffic()
-        n_passes = n_prefilled = 0
+        began, n_prefilled = perf_counter(), 0
+        for first in trips:
+            first_at, n_prefilled = perf_counter(), n_prefilled + first.n_run
+            self.prefill_tok_s = n_prefilled / (first_at - began)
+            if first.tokens:
+                break
+            yield []
+        else:
+            return
+        self.cached_tokens = max(0, len(self.prompt_tokens) - n_prefilled)
+        yield first.tokens
+        n_tokens, n_passes = len(first.tokens) - 1, 0
         for trip in trips:
-            now = perf_counter()
-            if n_made:
-                n_decoded, traffic = n_made + len(trip.tokens) - 1, trip.traffic - first_traffic
-                self.decode_tok_s = n_decoded / (now - first_at)
-                self.flash_bytes_per_token, self.hit_rate = traffic.bytes_read / n_decoded, traffic.hit_rate
-                self.flash_busy = min(1.0, traffic.busy_seconds / (now - first_at))
-                n_passes += trip.n_passes
-                self.tokens_per_pass = n_decoded / n_passes
-                self.accepted_tokens += len(trip.tokens) - trip.n_passes
-                self.link_ms = 1000 * traffic.link_seconds / n_decoded
-            else:
-                n_prefilled += trip.n_run
-                first_at, first_traffic, self.prefill_tok_s = now, trip.traffic, n_prefilled / (now - began)
-                if trip.tokens:
-                    self.cached_tokens = max(0, len(self.prompt_tokens) - n_prefilled)
-            n_made += len(trip.tokens)
+            n_tokens, n_passes = n_tokens + len(trip.tokens), n_passes + trip.n_passes
+            self._decoding = _Decoding(n_tokens, n_passes, perf_counter() - first_at, first.traffic, trip.traffic)
             yield trip.tokens
 
     def _make_pieces(
         self, trips: Iterator[list[int]], stop_ids: Collection[int], max_tokens: int | None
-    ) -> Iterator[str]:
+    ) -> Generator[str, None, None]:
         for tokens in trips:
             for token in tokens:
                 if token in stop_ids:

@@ -1,0 +1,81 @@
+from typing import Annotated
+
+import typer
+
+from smol.commands.options import (
+    Backend,
+    Context,
+    Draft,
+    Experts,
+    Flash,
+    Folder,
+    Headless,
+    Kv,
+    On,
+    Ram,
+    RouteBias,
+    Source,
+    Sparsity,
+    Think,
+    Threads,
+    run_options,
+)
+from smol.commands.progress import ConsoleReporter
+from smol.commands.terminal import printable, tell
+from smol.errors import SmolError
+
+
+def serve(
+    source: Source,
+    host: Annotated[
+        str, typer.Option("--host", metavar="HOST", help="The address to listen on. 0.0.0.0 opens it to the network.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="0 is any free one.")] = 8080,
+    api_key: Annotated[
+        str | None, typer.Option("--api-key", metavar="KEY", envvar="SMOL_API_KEY", help="Clients must send this.")
+    ] = None,
+    origins: Annotated[
+        list[str] | None,
+        typer.Option("--allow-origin", metavar="URL", help="Trust this site's pages, and its name. May be repeated."),
+    ] = None,
+    thinking: Think = None,
+    device: On = "local",
+    folder: Folder = None,
+    headless: Headless = False,
+    backend: Backend = "auto",
+    threads: Threads = None,
+    context: Context = None,
+    kv: Kv = "f16",
+    ram: Ram = None,
+    flash: Flash = None,
+    experts: Experts = None,
+    route_bias: RouteBias = 0.0,
+    sparsity: Sparsity = 0.0,
+    draft: Draft = None,
+) -> None:
+    """Serve OpenAI's API, and a live chat page.
+
+    \b
+    Example: smol serve HuggingFaceTB/SmolLM2-135M-Instruct
+    Then open http://127.0.0.1:8080, or give an app the base URL http://127.0.0.1:8080/v1.
+    """
+    options = run_options(
+        backend, threads, context, kv, ram, flash, experts, route_bias, sparsity, draft, device, folder, headless
+    )
+    from smol.server.access import Access
+    from smol.server.serving import open_server
+
+    try:
+        access = Access(host, api_key, origins or ())
+    except SmolError as error:
+        raise typer.BadParameter(str(error)) from error
+    with open_server(
+        source, options, host=host, port=port, access=access, thinking=thinking, reporter=ConsoleReporter(), log=_log
+    ) as server:
+        _log(f"Serving {server.name} at {' and '.join(server.urls)}")
+        _log(f"Open that for a chat, or give an app the base URL {server.urls[0]}/v1 (Ctrl-C stops the server).")
+        server.run()
+
+
+def _log(line: str) -> None:
+    tell(printable(line))

@@ -1,0 +1,57 @@
+"""One job's reply. This runs between two tokens, while the executor waits, so it does little."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from smol.engine.chat import NO_THINKING_SWITCH
+from smol.engine.reply import Reply
+from smol.errors import ContextOverflowError, SmolError
+from smol.model import Model
+from smol.server.errors import ApiError
+from smol.server.jobs import Ending, Job
+from smol.server.orders import Order
+from smol.server.stops import StopFilter
+
+# A chunk takes a core from the executor, here and in the client. So a fast model's tokens share one, except at first.
+CHUNK_SECONDS = 0.06
+_CHUNK_SHARE = 0.5  # Of the time since the first.
+
+
+def begin_reply(model: Model, order: Order, usual_thinking: bool | None) -> Reply:
+    """Runs nothing on the executor, so a failure is the request's own."""
+    try:
+        if order.thinking is not None and not model.has_thinking_switch:
+            param = "chat_template_kwargs.enable_thinking"
+            raise ApiError(
+                400, f"{NO_THINKING_SWITCH}. Leave out `{param}`.", param=param, code="unsupported_parameter"
+            )
+        thinking = usual_thinking if order.thinking is None else order.thinking
+        prompt = model.encode_chat(order.messages, thinking=thinking) if order.is_chat else order.prompt
+        return model.complete(prompt, order.sampling, order.max_tokens)
+    except SmolError as error:
+        code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else "invalid_value"
+        raise ApiError(400, str(error), param="messages" if order.is_chat else "prompt", code=code) from None
+
+
+def relay(reply: Reply, job: Job, meanwhile: Callable[[], None]) -> Ending | None:
+    """Posts a streaming job's text as it comes. None if the client has gone."""
+    stops, unsent = StopFilter(job.order.stops), ""
+    first_at = due_at = 0.0
+    for piece in reply.pieces_and_pauses:
+        if piece:
+            unsent += stops.push(piece)
+            if stops.has_stopped:
+                break
+        elif job.is_dropped:
+            return None
+        elif (now := perf_counter()) >= due_at:
+            if unsent and job.order.streams:
+                job.post(unsent)
+                unsent = ""
+            first_at = first_at or (now if reply.tokens else 0.0)
+            due_at = now + min(CHUNK_SECONDS, _CHUNK_SHARE * (now - (first_at or now)))
+            meanwhile()
+    unsent += stops.flush()
+    has_stopped = stops.has_stopped or reply.stop_reason == "stop"
+    counts = len(reply.prompt_tokens), reply.cached_tokens, len(reply.tokens)
+    return Ending(unsent, "stop" if has_stopped else "length", *counts)

@@ -1,0 +1,108 @@
+"""A server from start to end.
+
+The model stays on the caller's thread, where Ctrl-C can interrupt a long pass, and ssh can ask for a password.
+"""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from smol.errors import SmolError
+from smol.model import Model
+from smol.models.hub import is_hub_id
+from smol.options import RunOptions
+from smol.reporter import Reporter
+from smol.server.access import Access
+from smol.server.jobs import JobQueue
+from smol.server.listener import is_private, listen, urls
+from smol.server.routes import make_app
+from smol.server.status import Status
+from smol.server.worker import Worker
+
+_KEEP_ALIVE_SECONDS = 120  # Longer than clients keep a connection, so that none sends on one as it closes.
+_FAREWELL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    urls: list[str]
+    run: Callable[[], None]  # Answers requests, until `stop` is called from another thread.
+    stop: Callable[[], None]
+
+
+@contextmanager
+def open_server(
+    source: str,
+    options: RunOptions,
+    *,
+    host: str,
+    port: int,
+    access: Access,
+    thinking: bool | None,
+    reporter: Reporter,
+    log: Callable[[str], None],
+) -> Iterator[Server]:
+    """Clients that come while the model loads wait for it."""
+    jobs, status = JobQueue(), Status(_model_name(source), options)
+    open_model = partial(Model, source, options, reporter=reporter)
+    with listen(host, port) as listener:
+        if not is_private(listener) and not access.needs_key:
+            reporter.note("Warning: anyone on the network can use this server, as it has no key. Give --api-key.")
+        with (
+            Worker(open_model, jobs, status, thinking, log) as worker,
+            _http_thread(make_app(jobs, status, access, log), listener, jobs),
+        ):
+            yield Server(status.name, urls(listener), worker.run, jobs.close)
+
+
+@contextmanager
+def _http_thread(app: ASGIApp, listener: socket.socket, jobs: JobQueue) -> Iterator[None]:
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        loop="asyncio",
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="critical",
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_FAREWELL_SECONDS // 2,
+    )
+    http, failures = uvicorn.Server(config), []
+
+    def speak() -> None:
+        try:
+            http.run([listener])
+        except BaseException as error:
+            failures.append(error)
+            jobs.close()
+
+    thread = threading.Thread(target=speak, name="http", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        jobs.close()
+        http.should_exit = True
+        thread.join(_FAREWELL_SECONDS)
+    if failures:
+        raise SmolError(f"The server stopped listening ({failures[0]!r}). Start it again.") from failures[0]
+
+
+def _model_name(source: str) -> str:
+    """Without the folders, which are no client's business."""
+    name = source if is_hub_id(source) else Path(source).absolute().name.removesuffix(".gguf")
+    return os.fsencode(name).decode(errors="replace")

@@ -1,0 +1,115 @@
+"""The model's thread: it answers jobs one at a time, and starts the model again when its executor dies."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from time import monotonic
+from typing import Self
+
+from smol.engine.reply import Reply
+from smol.errors import SmolError
+from smol.model import Model
+from smol.server.answering import begin_reply, relay
+from smol.server.errors import ApiError, unexpected
+from smol.server.jobs import Ending, Job, JobQueue
+from smol.server.status import Status, summarise
+
+CHECK_SECONDS = 2.0  # Between looks at an idle executor.
+_MAX_PAUSE_SECONDS = 60  # Between starts that no request is waiting for.
+
+
+class Worker:
+    def __init__(
+        self,
+        open_model: Callable[[], Model],
+        jobs: JobQueue,
+        status: Status,
+        thinking: bool | None,
+        log: Callable[[str], None],
+    ) -> None:
+        self._open_model, self._jobs, self._status, self._thinking, self._log = open_model, jobs, status, thinking, log
+        self._model: Model | None = None
+        self._pause_seconds = self._start_at = 0.0
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.push(self)
+            self._start().chat(thinking=self._thinking)  # Says so if the flag changes nothing.
+            stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        if self._model:  # An idle one has time to save what makes its next start faster.
+            self._model.__exit__(kind if self._jobs.is_busy else None, *details)
+
+    def run(self) -> None:
+        """Until the queue is closed."""
+        while not self._jobs.is_closed:
+            if job := self._jobs.next(CHECK_SECONDS if self._model else self._start_at - monotonic()):
+                try:
+                    job.post(self._answer(job))
+                except ApiError as error:
+                    job.post(error)
+                except Exception as error:
+                    job.post(unexpected(error))
+            elif not self._jobs.is_closed:
+                self._check()
+
+    def _answer(self, job: Job, *, may_retry: bool = True) -> Ending | None:
+        model = self._model or self._restart()
+        reply = begin_reply(model, job.order, self._thinking)
+        if job.is_dropped:
+            return None
+        try:
+            ending = self._generate(model, reply, job)
+        except SmolError as error:
+            self._give_up(error)
+            if may_retry and not job.has_sent_text and not job.is_dropped:
+                return self._answer(job, may_retry=False)
+            message = f"{error} The server starts the model again, so the request can be repeated."
+            raise ApiError(500, message, code="executor_failed") from None
+        self._pause_seconds = 0
+        outcome = ending.reason if ending else "dropped"
+        self._log(f"{'chat' if job.order.is_chat else 'completion'}: {outcome} | {summarise(model, reply)}")
+        return ending
+
+    def _generate(self, model: Model, reply: Reply, job: Job) -> Ending | None:
+        status = self._status
+        status.reply = reply
+        with closing(reply.pieces_and_pauses):  # Or the garbage collector would, on any thread.
+            ending = relay(reply, job, lambda: status.measure(model) if status.is_wanted else None)
+        with suppress(SmolError):  # The reply is whole, and the next use of the executor will tell.
+            status.measure(model)
+        return ending
+
+    def _check(self) -> None:
+        if self._model:
+            try:
+                self._status.measure(self._model)
+            except SmolError as error:
+                self._give_up(error)
+        else:
+            with suppress(ApiError):  # It is in the log.
+                self._restart()
+
+    def _start(self) -> Model:
+        self._model = self._open_model()
+        self._status.describe_model(self._model)
+        return self._model
+
+    def _restart(self) -> Model:
+        try:
+            model = self._start()
+        except (SmolError, OSError, MemoryError) as error:
+            self._give_up(error)
+            raise ApiError(503, f"The model could not be started again. {error}", code="model_unavailable") from None
+        self._log("The model is running again.")
+        return model
+
+    def _give_up(self, error: Exception) -> None:
+        model, self._model, self._status.is_up = self._model, None, False
+        self._log(f"The model {'has stopped' if model else 'could not be started again'}. {error}")
+        self._start_at = monotonic() + self._pause_seconds
+        self._pause_seconds = min(_MAX_PAUSE_SECONDS, max(CHECK_SECONDS, 2 * self._pause_seconds))
+        if model:
+            with suppress(SmolError, OSError):  # Its device may be out of reach.
+                model.close()

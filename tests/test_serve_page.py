@@ -1,0 +1,114 @@
+"""The live page, in chromium."""
+
+import re
+import shutil
+import subprocess
+from importlib.resources import files
+from unittest.mock import patch
+
+import pytest
+
+import smol
+from tests.browser import browser, page  # noqa: F401
+from tests.far_side import wait_until
+from tests.servers import braked, newest_child, serving
+
+# ruff: noqa: F811 (The fixtures are imported.)
+
+PAGE = files("smol.server.page")
+MARKUP = '<img src=x onerror="document.title=1"><script>document.title=1</script> a|b &amp; \x1b[2J\u2028'
+SEEDED = smol.Sampling(temperature=3, seed=2)  # Its first reply is long.
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    with patch("smol.server.orders._sampling", return_value=SEEDED):
+        yield
+
+
+def say(page, text):
+    page.fill("#message", text)
+    page.press("#message", "Enter")
+
+
+def converse(page, text):
+    say(page, text)
+    page.wait_for_selector("#send")
+    return page.locator(".assistant .text").last.text_content()
+
+
+def wait_for_text(page, selector, pattern):
+    page.locator(selector, has_text=re.compile(pattern)).wait_for()
+
+
+def test_the_scripts_and_styles_suit_safari_12():
+    """It has all of ES2017's syntax. The parser is the one inside playwright's node."""
+    check = "require('internal/deps/acorn/acorn/dist/acorn').parse(process.argv[1], {ecmaVersion: 2017})"
+    node = [files("playwright") / "driver" / "node", "--expose-internals", "-e", check]
+    scripts = "".join(path.read_text() for path in PAGE.iterdir() if path.name.endswith(".js"))
+    for text, is_old_enough in ((scripts, True), ("a?.b ?? c", False)):
+        assert (subprocess.run([*node, text], capture_output=True).returncode == 0) == is_old_enough
+    too_new = "fetch|replaceAll|matchAll|replaceChildren|at|fromEntries|globalThis|ResizeObserver|requestSubmit"
+    assert not re.findall(rf"\b(?:{too_new})\(|innerHTML|insertAdjacentHTML", scripts)
+    styles = re.sub(r"/\*.*?\*/", "", (PAGE / "page.css").read_text())
+    assert not re.findall(r"[^-]gap:|inset:|aspect-ratio|\b(?:min|max|clamp)\(|:(?:is|has|where)\(|[dsl]vh", styles)
+
+
+@pytest.mark.real
+def test_a_chat_streams_stops_and_clears(page, tiny_gguf):
+    with smol.Model(tiny_gguf) as model:
+        chat = model.chat()
+        expected = [chat.send(text, SEEDED).finish().text for text in ("Hello", "More")]
+    fetched = []
+    page.on("request", lambda request: fetched.append(request.url))
+    with serving(tiny_gguf) as served:
+        assert "default-src 'none'" in page.goto(served.url).headers["content-security-policy"]
+        with braked(12) as brake:
+            say(page, "Hello")
+            wait_for_text(page, ".assistant .text", ".")
+            wait_for_text(page, "#speed", r"\d")
+            wait_for_text(page, "#state", "busy")
+            page.click("#stop")
+            partial = page.text_content(".assistant .text")
+            assert expected[0].startswith(partial) and len(partial) < len(expected[0])
+            assert page.text_content(".assistant .note") == "Stopped"
+        wait_until(lambda: served.log)
+        assert served.log[0].startswith("chat: dropped") and brake.n_begun < 100
+        page.click("#clear")
+        assert page.text_content("#log") == ""
+        assert [converse(page, text) for text in ("Hello", "More")] == expected
+        say(page, "word " * 600)
+        wait_for_text(page, "#problem", "context holds 512")
+        assert page.input_value("#message") == "word " * 600
+        assert float(page.text_content("#ram")) == pytest.approx(served.status()["peak_ram_bytes"] / 1e6, rel=0.1)
+        assert page.is_hidden("#experts")
+        page.click("#clear")
+        with braked(12) as brake:
+            say(page, "Hello")
+            brake.wait_until_holding()
+            newest_child().kill()
+        wait_for_text(page, "#problem", "killed")
+    assert all(url.startswith(served.url) for url in fetched)
+
+
+@pytest.mark.real
+def test_on_a_phone_with_a_key_markup_stays_text(page, tiny_gguf, tmp_path):
+    name = "<img src=x onerror=document.title=1>|<b>" + "long" * 30
+    page.set_viewport_size({"width": 320, "height": 568})
+    with serving(shutil.copy(tiny_gguf, tmp_path / f"{name}.gguf"), key="secret") as served:
+        page.goto(served.url)
+        for key in ("clé", "secret"):
+            page.fill("#key", key)
+            page.press("#key", "Enter")
+            page.wait_for_selector("#message" if key == "secret" else "text=That key is wrong")
+        page.reload()
+        wait_for_text(page, "#state", "ready")
+        pieces = iter(["<think>", MARKUP, "</think>", "x" * 300])
+        with patch("smol.models.tokenizer.TextStream.push", lambda *_: next(pieces, "")):
+            assert converse(page, MARKUP) == f"<think>{MARKUP}</think>{'x' * 300}"
+        assert (page.text_content("#model"), page.text_content(".user .text")) == (name, MARKUP)
+        assert (page.title(), page.locator("img, #log script, header b").count()) == (f"{name} · smol", 0)
+        for selector in ("html", "#log"):
+            assert page.eval_on_selector(selector, "element => element.scrollWidth") == 320
+        button = page.locator("#clear").bounding_box()
+        assert button["x"] + button["width"] <= 320 and button["y"] + button["height"] <= 568
