@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from smol.version import VERSION
 
 if TYPE_CHECKING:
-    from smol.benchmark.sweeps import bench
+    from smol.benchmark.sweeps import bench, sweep
     from smol.cache import list_cache, remove_from_cache
     from smol.engine.chat import Chat
     from smol.engine.reply import Reply
@@ -39,6 +39,7 @@ __all__ = [
     "read_scoreboard",
     "remove_from_cache",
     "repack",
+    "sweep",
 ]
 
 # Each name is imported on first use, so that `smol --help` loads no NumPy.
@@ -60,6 +61,7 @@ _HOMES = {
     "read_scoreboard": "smol.scoreboard.board",
     "remove_from_cache": "smol.cache",
     "repack": "smol.model_files",
+    "sweep": "smol.benchmark.sweeps",
 }
 
 if not TYPE_CHECKING:  # Or a type checker would accept any misspelt name.
