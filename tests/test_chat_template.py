@@ -87,6 +87,30 @@ def test_a_failing_template_gives_one_clear_error(tmp_path, source, message):
         template.encode(CONVERSATION)
 
 
+@pytest.mark.parametrize("name", ["enable_thinking", "thinking"])
+def test_the_thinking_switch(tmp_path, name):
+    source = f"{{{{ messages[0].content }}}}{{{{ {name} | default('unset') }}}}"
+    template = ChatTemplate(source, tiny_tokenizer(tmp_path))
+    assert template.has_thinking_switch
+    prompts = [template.render([{"role": "user", "content": "?"}], thinking) for thinking in (None, False, True)]
+    assert prompts == ["?unset", "?False", "?True"]
+
+
+def test_a_switch_that_changes_nothing_is_none(tmp_path):
+    template = ChatTemplate("{% set enable_thinking = true %}" + CHATML, tiny_tokenizer(tmp_path))
+    assert not template.has_thinking_switch
+    assert template.encode(CONVERSATION, thinking=False) == template.encode(CONVERSATION)
+
+
+def test_a_template_finds_the_end_of_earlier_thoughts_though_its_token_is_special(tmp_path):
+    expected = oracle()
+    expected.add_special_tokens(["</think>"])
+    tokenizer = tiny_tokenizer(tmp_path, expected)
+    reply = tokenizer.decode(expected.encode("Hm</think>Hello").ids)
+    template = ChatTemplate("{{ messages[0].content.split('</think>')[-1] }}", tokenizer)
+    assert template.encode([{"role": "assistant", "content": reply}]) == expected.encode("Hello").ids
+
+
 def test_a_missing_template_is_noted(tmp_path):
     notes, reporter = [], Reporter()
     reporter.note = notes.append

@@ -1,21 +1,16 @@
 """A model's chat template: messages to prompt ids, rendered as transformers does, in Jinja's sandbox."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn, Self
-
-from jinja2 import Template, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import NoReturn, Self
 
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
+from smol.models.template_meter import TemplateLimitError
+from smol.models.template_sandbox import MeteredTemplate
 from smol.models.tokenizer import Tokenizer
 from smol.reporter import SILENT, Reporter
 
@@ -95,10 +90,11 @@ class ChatTemplate:
         tokenizer = self._tokenizer
         ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unk": tokenizer.unk_id, "pad": tokenizer.pad_id}
         names = {f"{role}_token": tokenizer.tokens[id_] for role, id_ in ids.items() if id_ is not None}
+        variables = {"tools": None, "documents": None, "add_generation_prompt": True, "raise_exception": _refuse}
         try:
-            return self._template.render(
-                messages=list(messages), tools=None, documents=None, add_generation_prompt=True, **names, **switches
-            )
+            return self._template.render(messages, {**variables, **names, **switches})
+        except TemplateLimitError as error:
+            raise SmolError(f"The model's chat template {error}. Use --raw to complete text without it.") from error
         except SmolError:
             raise
         except Exception as error:  # A template is a program, and can fail in any way that Python can.
@@ -108,35 +104,9 @@ class ChatTemplate:
             ) from error
 
     @cached_property
-    def _template(self) -> Template:
+    def _template(self) -> MeteredTemplate:
         """Compiled on first use, so that a broken template does not get in the way of raw completion."""
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": _strftime_now}
-        return environment.from_string(self.source)
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and adds nothing to the text."""
-
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it an instance variable)
-
-    def parse(self, parser: Parser) -> nodes.Node:
-        line = next(parser.stream).lineno
-        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Jinja's own filter sorts keys and escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        return MeteredTemplate(self.source)
 
 
 def _refuse(reason: object) -> NoReturn:
@@ -144,7 +114,3 @@ def _refuse(reason: object) -> NoReturn:
         f"The model's chat template refused the conversation: {str(reason).rstrip('.')}. "
         "Change the messages or the system prompt, or use --raw."
     )
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
