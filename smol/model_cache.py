@@ -19,7 +19,7 @@ from smol.formats.model_file import FORMAT_VERSION, ModelFile
 from smol.formats.registry import FORMATS
 from smol.formats.repack import is_packed_for, repack
 from smol.formats.split_files import sibling_parts
-from smol.models.hub import is_hub_id, local_source
+from smol.models.hub import hub_gguf, is_hub_id, local_source
 from smol.models.registry import build_program
 from smol.models.tokenizer import Tokenizer
 from smol.quant.types import DEFAULT_TYPE, format_name
@@ -36,6 +36,8 @@ def outline_model(source: str, reporter: Reporter, target: str, root: Path | Non
 
     if file := open_source(source) or _find(source, model_folder(source, root), target):
         return outline_file(file, target)
+    if remote := hub_gguf(source, reporter):
+        return outline_file(remote.preview(), target)
     folder = Path(source)
     if is_hub_id(source):
         from smol.models.download import download_config
@@ -78,7 +80,7 @@ def _find(source: str, folder: Path, target: str) -> ModelFile | None:
 
 
 def open_source(source: str) -> ModelFile | None:
-    """The source as a GGUF file, or None if it must be converted."""
+    """The source as a GGUF file, or None if it must be downloaded or converted."""
     if is_hub_id(source):
         return None
     path = local_source(source)
@@ -86,15 +88,16 @@ def open_source(source: str) -> ModelFile | None:
 
 
 def _make(source: str, given: ModelFile | None, stamp: str, folder: Path, target: str, reporter: Reporter) -> ModelFile:
-    if given is None:
+    if remote := hub_gguf(source, reporter):
+        _check_runnable(remote.preview())
+        given = ModelFile(remote.download())
+    elif given is None:
         from smol.quant.convert import convert
 
         converted = folder / "converted.partial"  # The packed file holds the same weights, so this one is not kept.
         convert(source, converted, force=True, reporter=reporter)
         given = ModelFile(converted)
-    # Refuse a model that cannot run before the long work.
-    build_program(given, context=1)
-    Tokenizer(given.metadata)
+    _check_runnable(given)
     if not Path(source).exists():
         stamp = _stamp(source).replace("*", "unknown")  # The download has told which revision this is.
     for old in folder.glob("*.gguf"):
@@ -105,6 +108,12 @@ def _make(source: str, given: ModelFile | None, stamp: str, folder: Path, target
     return ModelFile(path)
 
 
+def _check_runnable(model: ModelFile) -> None:
+    """Refuse a model that cannot run before the long work."""
+    build_program(model, context=1)
+    Tokenizer(model.metadata)
+
+
 def _stamp(source: str) -> str:
     """A glob pattern for the source as it is now. It has a `*` where a hub model's revision is not known here."""
     path = Path(source)
@@ -113,7 +122,7 @@ def _stamp(source: str) -> str:
         stats = ((file.resolve().name, file.stat()) for file in _source_files(path))
         state = _digest([(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats])
     else:
-        revision = _downloaded_revision(source)
+        revision = _downloaded_revision(source.partition(":")[0])
         state = _digest(revision) if revision else "*"
     return f"{_digest((VERSION, FORMAT_VERSION, DEFAULT_TYPE))}-{state}"
 

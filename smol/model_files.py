@@ -15,7 +15,7 @@ from smol.files import check_output
 from smol.formats import repack as packing
 from smol.formats.model_file import ModelFile
 from smol.models.clusters import ClusterInfo, describe_clusters
-from smol.models.hub import is_hub_id
+from smol.models.hub import hub_gguf, is_hub_id
 from smol.models.registry import build_program
 from smol.reporter import SILENT, Reporter
 
@@ -88,16 +88,16 @@ def repack(
     """Lay a GGUF file's weights out for the kernels of `target`, by default this machine's."""
     from smol.devices.local import local_target
 
-    file = open_file(model)
-    build_program(file, context=1)  # Refuses a model that no executor could run.
     prepare_output(output, force)
+    file = open_file(model, reporter)
+    build_program(file, context=1)  # Refuses a model that no executor could run.
     packing.repack(file, Path(output), (target or local_target()).lower(), force=force, reporter=reporter)
     return inspect(output)
 
 
 def inspect(model: str | os.PathLike[str], *, verify: bool = False, reporter: Reporter = SILENT) -> ModelInfo:
     """Describe a GGUF file of any architecture from its header. `verify` also reads and checks every weight."""
-    file = open_file(model)
+    file = open_file(model, reporter)
     if verify:
         packing.verify(file, reporter)
     bytes_by_type: Counter[str] = Counter()
@@ -122,9 +122,12 @@ def inspect(model: str | os.PathLike[str], *, verify: bool = False, reporter: Re
     )
 
 
-def open_file(model: str | os.PathLike[str]) -> ModelFile:
+def open_file(model: str | os.PathLike[str], reporter: Reporter = SILENT) -> ModelFile:
+    """A GGUF file, which is downloaded first if it is on the hub."""
+    if remote := hub_gguf(os.fspath(model), reporter):
+        return ModelFile(remote.download())
     if is_hub_id(os.fspath(model)) or Path(model).is_dir():
-        raise SmolError(f"{model} is not a GGUF file. If it is a checkpoint or a hub id, `smol convert` makes one.")
+        raise SmolError(f"{model} is not a GGUF file. If it is a checkpoint or its id, `smol convert` makes one.")
     return ModelFile(Path(model))
 
 

@@ -65,7 +65,7 @@ def prune(
     """Write a GGUF file whose head is coarse and rescored, or with `drop`, has only `keep` rows. `text` is a path."""
     if drop != (keep is not None):
         raise SmolError("--drop and --keep go together. Give both to delete rows, or neither to keep every token.")
-    file = open_file(model)
+    file = open_file(model, reporter)
     file.check_unpruned()
     n_vocab, config, tokenizer = build_program(file, 1).n_vocab, decoder_config(file.metadata), Tokenizer(file.metadata)
     protected = prune_rows.protected_ids(tokenizer, file.metadata, n_vocab)

@@ -1,79 +1,26 @@
 """Hub ids, against a stand-in for the hub on a loopback port."""
 
-import hashlib
 import json
 import shutil
-import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
 from smol.errors import SmolError
-from smol.models import download
+from smol.models import hub_blobs
 from smol.models.hub import is_hub_id
 from smol.planning import plan
 from smol.quant.convert import convert
+from tests.mock_hub import empty_hub  # noqa: F401 (a fixture)
 from tests.recording_reporter import RecordingReporter
 from tests.tiny_checkpoints import write_tiny_checkpoint
 
-COMMIT = "c0ffee" + "0" * 34
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        hub, name = self.server, self.path.rsplit("/", 1)[1]
-        path = hub.folder / name
-        status, code = hub.refusal or ((200, None) if path.exists() else hub.missing)
-        data = path.read_bytes() if status == 200 else b""
-        self.send_response(status)
-        if code:
-            self.send_header("X-Error-Code", code)
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("ETag", f'"{hashlib.sha256(data).hexdigest()}"')
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
-        if self.command == "GET":
-            hub.fetched.append(name)
-            self.wfile.write(data[:-100] if name == hub.cut else data)
-
-    do_GET = do_HEAD
-
-    def log_message(self, *args):
-        pass
-
-
-def point_at(port, monkeypatch):
-    endpoint = f"http://127.0.0.1:{port}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
-
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.folder = write_tiny_checkpoint(tmp_path / "tiny")
-        server.fetched, server.refusal, server.cut, server.missing = [], None, None, (404, "EntryNotFound")
-        point_at(server.server_port, monkeypatch)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        thread = threading.Thread(target=server.serve_forever, args=(0.005,))
-        thread.start()
-        yield server
-        server.shutdown()
-        thread.join()
-
-
-@pytest.fixture
-def disconnect(hub, monkeypatch):
-    with socket.socket() as closed:  # Bound, so that nobody else takes the port, but never listening.
-        closed.bind(("127.0.0.1", 0))
-        yield lambda: point_at(closed.getsockname()[1], monkeypatch)
+def hub(empty_hub):  # noqa: F811
+    write_tiny_checkpoint(empty_hub.folder)
+    return empty_hub
 
 
 def converted(hub, source="acme/tiny", **options):
@@ -90,7 +37,8 @@ def test_what_counts_as_a_hub_id(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models" / "mine").mkdir(parents=True)
     sources = ["acme/Tiny-1.7B", "models/mine", "models/absent.GGUF", "./a/b", "../b", "/a/b", "a/b/c", "tiny"]
-    assert [source for source in sources if is_hub_id(source)] == ["acme/Tiny-1.7B"]
+    sources += ["a/b:Q4_0", "a/b:c.gguf", "a/b:", "a/b.gguf:c"]
+    assert [source for source in sources if is_hub_id(source)] == ["acme/Tiny-1.7B", "a/b:Q4_0", "a/b:c.gguf"]
 
 
 @pytest.mark.parametrize("missing", [(404, "EntryNotFound"), (404, None)], ids=["hub", "mirror"])
@@ -98,7 +46,7 @@ def test_a_hub_id_gives_what_its_folder_does(hub, missing):
     hub.missing = missing
     (hub.folder / "pytorch_model.bin").write_bytes(b"unwanted")
     assert converted(hub) == converted(hub, hub.folder)
-    assert hub.fetched == ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
+    assert list(hub.sent) == ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
 
 
 def test_shards_are_fetched_by_their_index(hub):
@@ -112,30 +60,30 @@ def test_shards_are_fetched_by_their_index(hub):
 
 
 def test_the_download_reports_its_progress(hub, monkeypatch):
-    monkeypatch.setattr(download, "_PROGRESS_MIN_BYTES", 100_000)
+    monkeypatch.setattr(hub_blobs, "PROGRESS_MIN_BYTES", 100_000)
     converted(hub, reporter=(reporter := RecordingReporter()))
     task, size = "Downloading model.safetensors", (hub.folder / "model.safetensors").stat().st_size
     assert list(reporter.totals) == [task, "Converting"]
     assert sum(reporter.steps[task]) == reporter.totals[task] == size
 
 
-def test_a_cached_model_needs_no_network(hub, disconnect):
+def test_a_cached_model_needs_no_network(hub):
     expected = converted(hub)
-    disconnect()
+    hub.disconnect()
     assert converted(hub, reporter=(reporter := RecordingReporter())) == expected
     assert reporter.notes == []
 
 
-def test_a_cache_without_the_chat_template_is_noted_when_offline(hub, disconnect, tmp_path):
+def test_a_cache_without_the_chat_template_is_noted_when_offline(hub, tmp_path):
     converted(hub)
     next((tmp_path / "cache").rglob("tokenizer_config.json")).unlink()
-    disconnect()
+    hub.disconnect()
     converted(hub, reporter=(reporter := RecordingReporter()))
     assert "chat may not work" in reporter.notes[0]
 
 
-def test_no_network(hub, disconnect):
-    disconnect()
+def test_no_network(hub):
+    hub.disconnect()
     assert_refused(hub, r"acme/tiny .* out of reach .* Check the network")
 
 
@@ -174,38 +122,38 @@ def test_a_missing_file_is_named(hub, name, message):
 def test_an_unusable_model_is_refused_before_its_weights_are_fetched(hub, name, text, message):
     (hub.folder / name).write_text(text)
     assert_refused(hub, message)
-    assert "model.safetensors" not in hub.fetched
+    assert "model.safetensors" not in hub.sent
 
 
 def test_weights_that_cannot_fit_are_not_fetched(hub, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=100_000))
     assert_refused(hub, r"model\.safetensors needs .* Free some space")
-    assert "model.safetensors" not in hub.fetched
+    assert "model.safetensors" not in hub.sent
 
 
 def test_an_existing_output_is_refused_before_any_download(hub):
     with pytest.raises(SmolError, match="already exists"):
         convert("acme/tiny", hub.folder / "config.json")
-    assert hub.fetched == []
+    assert list(hub.sent) == []
 
 
-def test_a_download_that_breaks_off_can_be_tried_again(hub, monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # The hub's client waits between its retries.
-    hub.cut = "model.safetensors"
+def test_a_download_that_breaks_off_resumes(hub):
+    hub.cuts["model.safetensors"] = 10_000
     assert_refused(hub, "try again")
-    hub.cut = None
+    hub.cuts.clear()
     assert converted(hub) == converted(hub, hub.folder)
+    assert hub.sent["model.safetensors"] == (hub.folder / "model.safetensors").stat().st_size
 
 
 def test_planning_fetches_only_the_config(hub):
     assert plan("acme/tiny", for_device="tv-box") == plan(hub.folder, for_device="tv-box")
-    assert hub.fetched == ["config.json"]
+    assert list(hub.sent) == ["config.json"]
 
 
 def test_a_size_out_of_reach_is_refused_before_the_weights_are_fetched(hub, tmp_path):
     with pytest.raises(SmolError, match="smallest file") as early:
         convert("owner/tiny", tmp_path / "out.gguf", fit_bytes=1000)
-    assert "model.safetensors" not in hub.fetched
+    assert "model.safetensors" not in hub.sent
     with pytest.raises(SmolError) as late:
         convert(hub.folder, tmp_path / "out.gguf", fit_bytes=1000)
     assert str(early.value) == str(late.value)

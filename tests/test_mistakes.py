@@ -79,7 +79,8 @@ def test_a_dangling_link_is_named(checkpoint, name):
     assert f"{name} is missing" in smol("convert", checkpoint, "--dry-run").error()
 
 
-def test_a_source_of_the_wrong_kind_gets_the_right_one(checkpoint):
+def test_a_source_of_the_wrong_kind_gets_the_right_one(checkpoint, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     assert "the hub id, owner/name" in smol("run", "https://huggingface.co/owner/name", "Hi").error()
     assert "Give its folder" in smol("run", checkpoint / "model.safetensors", "Hi").error()
     assert "smol convert" in smol("inspect", "owner/name").error()

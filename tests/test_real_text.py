@@ -103,12 +103,20 @@ def test_llama_cpp_gets_the_same_ids_from_the_same_file(vocabulary_file, tmp_pat
     assert Tokenizer(read_header(path)[0]).encode(text) == expected
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2", "refact", "starcoder"])
-def test_llama_cpps_own_cases(name):
+def llama_cpps_cases(name):
+    """A vocabulary, its texts and their ids."""
     path = llama_cpp_source() / "models" / f"ggml-vocab-{name}.gguf"
     metadata = read_header(path)[0]
-    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
     expected = [list(map(int, line.split())) for line in path.with_suffix(".gguf.out").read_text().splitlines()]
+    return metadata, texts[: len(expected)], expected
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt-2", "llama-bpe", "llama-spm", "mpt", "phi-3", "qwen2", "qwen35", "refact", "starcoder"]
+)
+def test_llama_cpps_own_cases(name):
+    metadata, texts, expected = llama_cpps_cases(name)
     tokenizer = Tokenizer(metadata)
     # Twice, so that the first texts meet both a partial vocabulary and the whole one.
     assert [tokenizer.encode(text, add_bos=False) for text in texts * 2] == expected * 2

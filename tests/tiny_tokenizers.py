@@ -39,8 +39,25 @@ _LLAMA3 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "olmo", "llama-bpe", "dbrx", "qwen2"]
-SENTENCEPIECE_KINDS = ["extra", "first", "always", "never"]
+_PATTERNS = {
+    "llama-bpe": _LLAMA3,
+    "dbrx": _LLAMA3,
+    "qwen2": _LLAMA3.replace("{1,3}", ""),
+    "qwen35": (
+        r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+"
+        r"|\s+(?!\S)|\s+"
+    ),
+    "bailingmoe2": (
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    ),
+    "tekken": (
+        r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+        r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
+        r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
+}
+BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "olmo", *_PATTERNS]
+SENTENCEPIECE_KINDS = ["extra", "first", "always", "never", "gemma"]
 KINDS = BYTE_LEVEL_KINDS + SENTENCEPIECE_KINDS
 
 
@@ -91,19 +108,15 @@ def _byte_level(kind):
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
 
-    tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
+    tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
     # Trained on uncut text, it has merges across words and digits, so a wrong cut shows in the ids.
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     _train(tokenizer, AWKWARD_TEXTS, 600, pre_tokenizers.ByteLevel.alphabet())
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    steps = {
-        "smollm": [pre_tokenizers.Digits(individual_digits=True), words],
-        "llama-bpe": split_by(_LLAMA3),
-        "dbrx": split_by(_LLAMA3),
-        "qwen2": split_by(_LLAMA3.replace("{1,3}", "")),
-    }
+    steps = {name: split_by(pattern) for name, pattern in _PATTERNS.items()}
+    steps["smollm"] = [pre_tokenizers.Digits(individual_digits=True), words]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps[kind]) if kind in steps else words
-    if kind in ("olmo", "qwen2"):
+    if kind in ("olmo", "qwen2", "qwen35", "bailingmoe2"):
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -113,10 +126,13 @@ def _sentencepiece(kind):
     tokenizer = tokenizers.Tokenizer(models.BPE(byte_fallback=True))
     if kind == "extra":
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    elif kind == "gemma":
+        tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
     else:
         tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=kind, split=False)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps if kind == "never" else [*steps, decoders.Strip(" ", 1, 0)])
+    tokenizer.decoder = decoders.Sequence(steps if kind in ("never", "gemma") else [*steps, decoders.Strip(" ", 1, 0)])
     _train(tokenizer, AWKWARD_TEXTS[:9], 150)  # The other texts fall back to bytes.
     spec = json.loads(tokenizer.to_str())
     vocab = spec["model"]["vocab"]

@@ -3,14 +3,15 @@
 `gguf.GGUFReader` takes seconds over a vocabulary and trusts every count, so the header is parsed here.
 """
 
+import codecs
 import math
 import mmap
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +20,15 @@ from smol.formats.foreign import Q2_0, Q2_0_WIDE, foreign_format
 from smol.formats.metadata import Metadata, Value
 from smol.formats.registry import FORMATS_BY_ID
 from smol.formats.spec import WeightFormat, round_up
+from smol.formats.string_arrays import decode_runs, find_runs
 
 OPAQUE_TYPE_ID = 24  # I8: bytes whose meaning smol's metadata gives.
-MAX_HEADER_BYTES = 256 << 20
+MAX_HEADER_BYTES = 128 << 20
 MAX_KEYS = 1 << 16
 MAX_TENSORS = 1 << 18
-MAX_STRINGS = 1 << 22  # Over all arrays.
+MAX_STRINGS = 1 << 21  # Over all arrays.
+MAX_TEXT_BYTES = 64 << 20  # Some files hold a whole tokenizer.json.
+MAX_NAME_BYTES = 256  # Of a key or a tensor.
 
 _OPAQUE = WeightFormat("I8", OPAQUE_TYPE_ID, 1, 1)
 _STRING, _ARRAY = 8, 9
@@ -51,8 +55,18 @@ class Entry:
     part: int = 0  # Which file of a split model.
 
 
+class Header(NamedTuple):
+    metadata: Metadata
+    entries: list[Entry]
+    file_bytes: int
+
+
 class _MalformedError(Exception):
     """Completes the sentence 'FILE is not a valid GGUF file: ...'."""
+
+
+class _IncompleteError(Exception):
+    """The header goes on past the bytes at hand."""
 
 
 def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
@@ -60,18 +74,31 @@ def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
         if path.exists() and not path.is_file():
             raise SmolError(f"{path} is not a GGUF file. For a checkpoint folder, run `smol convert` first.")
         with path.open("rb") as file:
-            _check_magic(path, file.read(64))
+            _check_magic(str(path), file.read(64))
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                file_bytes = len(data)
-                metadata, entries = _Parser(data).header()
+                return _parse(str(path), data, len(data))[:2]
     except OSError as error:
         raise SmolError(f"Could not read {path}: {error.strerror}. Check the path.") from error
+
+
+def parse_start(name: str, start: bytes, file_bytes: int) -> Header | None:
+    """The header of a file of which only the start is at hand, or None if that is too little."""
+    _check_magic(name, start[:64])
+    try:
+        return _parse(name, start, file_bytes)
+    except _IncompleteError:
+        return None
+
+
+def _parse(name: str, data: bytes | mmap.mmap, file_bytes: int) -> Header:
+    try:
+        values, entries = _Parser(data, file_bytes).header()
     except _MalformedError as error:
-        raise SmolError(f"{path} is not a valid GGUF file: {error}. {_AGAIN}") from error
+        raise SmolError(f"{name} is not a valid GGUF file: {error}. {_AGAIN}") from error
     end = max((entry.offset_bytes + entry.size_bytes for entry in entries), default=0)
     if end > file_bytes:
-        raise SmolError(f"{path} is cut short: it has {file_bytes:,} bytes and needs {end:,}. {_AGAIN}")
-    return metadata, entries
+        raise SmolError(f"{name} is cut short: it has {file_bytes:,} bytes and needs {end:,}. {_AGAIN}")
+    return Header(Metadata({key: read() for key, read in values.items()}), entries, file_bytes)
 
 
 def encode_header(metadata: Metadata, entries: Sequence[Entry]) -> tuple[bytes, list[int]]:
@@ -103,18 +130,18 @@ def not_weights(start: bytes) -> str | None:
         return "empty"
     if start.startswith(b"version https://git-lfs"):
         return "a Git LFS pointer, not the file that it points to"
-    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+    if start.removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html")):
         return "a web page"
     return None
 
 
-def _check_magic(path: Path, start: bytes) -> None:
+def _check_magic(name: str, start: bytes) -> None:
     if kind := not_weights(start):
-        raise SmolError(f"{path} is {kind}. Download the model itself.")
+        raise SmolError(f"{name} is {kind}. Download the model itself.")
     if not start.startswith(b"GGUF"):
-        raise SmolError(f"{path} is not a GGUF file. Give a .gguf file, a checkpoint's folder or a hub id.")
+        raise SmolError(f"{name} is not a GGUF file. Give a .gguf file, a checkpoint's folder or a hub id.")
     if start[4:8] in (b"\0\0\0\2", b"\0\0\0\3"):
-        raise SmolError(f"{path} is big-endian. Use the usual, little-endian file of the model.")
+        raise SmolError(f"{name} is big-endian. Use the usual, little-endian file of the model.")
 
 
 def _encode_string(text: str) -> bytes:
@@ -159,46 +186,52 @@ def _resize_wide_groups(entries: list[Entry], data_bytes: int, alignment: int) -
 
 
 class _Parser:
-    def __init__(self, data: mmap.mmap) -> None:
-        self.data = data
+    """Values are only located, so that a header past a limit is refused before it takes any memory."""
+
+    def __init__(self, data: bytes | mmap.mmap, file_bytes: int) -> None:
+        self.data, self.file_bytes = data, file_bytes
         self.at = 4
         self.end = min(len(data), MAX_HEADER_BYTES)
         self.strings_left = MAX_STRINGS
 
-    def header(self) -> tuple[Metadata, list[Entry]]:
+    def header(self) -> tuple[dict[str, Callable[[], Value]], list[Entry]]:
         version = self.number(_U32)
         if version not in (2, 3):
             raise _MalformedError(f"its version is {version}, not 2 or 3")
         n_tensors, n_keys = self.count("tensors", MAX_TENSORS), self.count("keys", MAX_KEYS)
-        metadata = Metadata()
+        values: dict[str, Callable[[], Value]] = {}
         for _ in range(n_keys):
-            key = self.string()
-            if key in metadata:
+            key = self.name()
+            if key in values:
                 raise _MalformedError(f"the key {key} appears twice")
-            metadata[key] = self.value(key)
+            values[key] = self.value(key)
         entries = [self.entry() for _ in range(n_tensors)]
-        alignment = metadata.integer("general.alignment", 32)
+        alignment = values.get("general.alignment", lambda: np.uint32(32))()
+        if not isinstance(alignment, np.integer):
+            raise _MalformedError("its alignment is not a whole number")
         if alignment < 1:
             raise _MalformedError(f"its alignment is {alignment}")
         if len({entry.name for entry in entries}) < len(entries):
             raise _MalformedError("two tensors have the same name")
-        start = round_up(self.at, alignment)
-        entries = _resize_wide_groups(entries, len(self.data) - start, alignment)
+        start = round_up(self.at, int(alignment))
+        entries = _resize_wide_groups(entries, self.file_bytes - start, int(alignment))
         for a, b in pairwise(sorted(entries, key=lambda entry: entry.offset_bytes)):
             if a.offset_bytes + a.size_bytes > b.offset_bytes:
                 raise _MalformedError(f"the tensors {a.name} and {b.name} overlap")
-        return metadata, [replace(entry, offset_bytes=start + entry.offset_bytes) for entry in entries]
+        return values, [replace(entry, offset_bytes=start + entry.offset_bytes) for entry in entries]
 
-    def take(self, size: int) -> bytes:
+    def skip(self, size: int) -> slice:
         if size > self.end - self.at:
-            if self.at + size > len(self.data):
+            if self.at + size > self.file_bytes:
                 raise _MalformedError("it is cut short, or a size in its header is wrong")
-            raise _MalformedError(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+            if self.at + size > MAX_HEADER_BYTES:
+                raise _MalformedError(f"its header is over the limit of {MAX_HEADER_BYTES >> 20} MiB")
+            raise _IncompleteError
         self.at += size
-        return self.data[self.at - size : self.at]
+        return slice(self.at - size, self.at)
 
     def number(self, kind: struct.Struct) -> int:
-        return int(kind.unpack(self.take(kind.size))[0])
+        return int(kind.unpack_from(self.data, self.skip(kind.size).start)[0])
 
     def count(self, things: str, limit: int) -> int:
         count = self.number(_U64)
@@ -206,45 +239,44 @@ class _Parser:
             raise _MalformedError(f"it claims {count:,} {things}, over the limit of {limit:,}")
         return count
 
-    def string(self) -> str:
-        return self.take(self.number(_U64)).decode("utf-8", "surrogateescape")
+    def string(self, kind: str, limit: int) -> slice:
+        size = self.number(_U64)
+        if limit < size <= self.file_bytes - self.at:
+            raise _MalformedError(f"it has a {kind} of {size:,} bytes, over the limit of {limit:,}")
+        return self.skip(size)
 
-    def strings(self) -> list[str]:
-        """`string` in a loop, inlined: a vocabulary's 100,000 strings are most of the time to a first token."""
-        count = self.count("strings", self.strings_left)
-        self.strings_left -= count
-        data, at, last, length_at = self.data, self.at, self.end - 8, _U64.unpack_from
-        strings = []
-        for _ in range(count):
-            if at > last or (stop := at + 8 + length_at(data, at)[0]) > last:
-                self.at = at
-                strings.append(self.string())
-                at = self.at
-                continue
-            strings.append(data[at + 8 : stop].decode("utf-8", "surrogateescape"))
-            at = stop
-        self.at = at
-        return strings
+    def decode(self, place: slice) -> str:
+        return self.data[place].decode("utf-8", "surrogateescape")
 
-    def value(self, key: str) -> Value:
+    def name(self) -> str:
+        return self.decode(self.string("name", MAX_NAME_BYTES))
+
+    def value(self, key: str) -> Callable[[], Value]:
         type_id = self.number(_U32)
         is_array = type_id == _ARRAY
         if is_array:
             type_id = self.number(_U32)
+        if type_id == _STRING and is_array:
+            count = self.count("strings", self.strings_left)
+            self.strings_left -= count
+            runs = find_runs(self.data, self.at, self.end, count)
+            self.skip(runs[-1].stop - self.at if runs else 0)
+            return lambda: decode_runs(self.data, runs)
         if type_id == _STRING:
-            return self.strings() if is_array else self.string()
+            text = self.string("text", MAX_TEXT_BYTES)
+            return lambda: self.decode(text)
         if type_id not in _NUMBER_TYPES:
             raise _MalformedError(f"the key {key} holds nested arrays or an unknown type")
         dtype = _NUMBER_TYPES[type_id]
-        numbers = np.frombuffer(self.take(dtype.itemsize * (self.number(_U64) if is_array else 1)), dtype)
-        return numbers if is_array else numbers[0]
+        place = self.skip(dtype.itemsize * (self.number(_U64) if is_array else 1))
+        return lambda: np.frombuffer(self.data[place], dtype)[slice(None) if is_array else 0]
 
     def entry(self) -> Entry:
-        name, rank = self.string(), self.number(_U32)
+        name, rank = self.name(), self.number(_U32)
         if not 1 <= rank <= 4:
             raise _MalformedError(f"the tensor {name} has {rank} dimensions")
-        shape = tuple(reversed([self.number(_U64) for _ in range(rank)]))
-        type_id, offset = self.number(_U32), self.number(_U64)
+        *sizes, type_id, offset = struct.unpack_from(f"<{rank}QIQ", self.data, self.skip(8 * rank + 12).start)
+        shape = tuple(reversed(sizes))
         # Looking I8 up would import the gguf package, on the way to a first token.
         fmt = _OPAQUE if type_id == OPAQUE_TYPE_ID else _format_numbered(name, type_id)
         if 0 in shape or shape[-1] % fmt.block:

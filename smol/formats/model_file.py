@@ -1,16 +1,16 @@
 """A model on disk, stock, converted or packed, as metadata and logical tensors."""
 
-import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from smol.errors import SmolError
-from smol.formats.container import OPAQUE_TYPE_ID, Entry, format_of
+from smol.formats.container import OPAQUE_TYPE_ID, Entry, Header, format_of
 from smol.formats.foreign import Q2_0_WIDE, ForeignFormat
+from smol.formats.json_limits import parse_json
 from smol.formats.layouts import LAYOUTS, STOCK, TILE_ROWS, Layout
 from smol.formats.metadata import Metadata
 from smol.formats.registry import FORMATS
@@ -99,11 +99,13 @@ def describe(tensor: Tensor, place: Place) -> dict[str, object]:
 class ModelFile:
     """Opening reads and checks the header alone. Reading rows is safe from several threads."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, known: Mapping[Path, Header] | None = None) -> None:
+        """`known` has the headers of files that are not downloaded yet."""
+        known = known or {}
         self.path = path
         self._identity = _identity(path)
-        self.parts, stored, self.entries = read_parts(path)
-        self.size_bytes = sum(part.stat().st_size for part in self.parts)
+        self.parts, stored, self.entries = read_parts(path, known)
+        self.size_bytes = sum(known[part].file_bytes if part in known else part.stat().st_size for part in self.parts)
         version = stored.integer(VERSION_KEY, FORMAT_VERSION)
         if version > FORMAT_VERSION:
             raise SmolError(f"{path} has format version {version}, from a newer smol. Upgrade smol to open it.")
@@ -195,7 +197,7 @@ class ModelFile:
 
     def _add_described(self, table: str) -> None:
         try:
-            for row in json.loads(table):
+            for row in parse_json(table.encode()):
                 tensor = Tensor(str(row["name"]), tuple(row["shape"]), FORMATS[row["type"]], LAYOUTS[row["layout"]])
                 place = Place(row["entry"], row["offset"], bool(row["one_entry_each"]))
                 numbers = (*tensor.shape, place.entry + 1, place.offset_bytes + 1)
@@ -206,7 +208,7 @@ class ModelFile:
                     entry, offset = self._locate(tensor, matrix)
                     if offset + tensor.matrix_bytes > entry.size_bytes:
                         raise ValueError(tensor.name)
-        except (ValueError, LookupError, TypeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             raise SmolError(
                 f"{self.path} has a damaged table of tensors ({error}). Convert or repack the model again."
             ) from error

@@ -2,11 +2,12 @@
 
 import glob
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from smol.errors import SmolError
-from smol.formats.container import Entry, read_header
+from smol.formats.container import Entry, Header, read_header
 from smol.formats.metadata import Metadata
 
 _NUMBERED = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf", re.DOTALL)
@@ -19,9 +20,23 @@ def sibling_parts(path: Path) -> list[Path]:
     return (name and sorted(path.parent.glob(f"{glob.escape(name[1])}-?????-of-{name[2]}.gguf"))) or [path]
 
 
-def read_parts(path: Path) -> tuple[list[Path], Metadata, list[Entry]]:
-    """A model's files, its metadata and all its entries, given any one part or the only file."""
-    metadata, entries = read_header(path)
+def part_names(name: str) -> list[str]:
+    """All the names that go with one part's, or else the one name."""
+    found = _NUMBERED.fullmatch(name)
+    count = int(found[2]) if found else 0
+    return [f"{found[1]}-{at:05}-of-{count:05}.gguf" for at in range(1, count + 1)] if found and count else [name]
+
+
+def read_parts(path: Path, known: Mapping[Path, Header]) -> tuple[list[Path], Metadata, list[Entry]]:
+    """A model's files, its metadata and all its entries, given any one part or the only file.
+
+    The files in `known` are not read, and need not exist.
+    """
+
+    def header_of(part: Path) -> tuple[Metadata, list[Entry]]:
+        return known[part][:2] if part in known else read_header(part)
+
+    given = metadata, entries = header_of(path)
     count = metadata.integer("split.count", 1)
     if count <= 1:
         return [path], metadata, entries
@@ -31,12 +46,12 @@ def read_parts(path: Path) -> tuple[list[Path], Metadata, list[Entry]]:
             f"{path} is one of {count} parts of a model, and its name does not lead to the others. "
             f"Name the parts NAME-00001-of-{count:05}.gguf and so on."
         )
-    paths = [path.with_name(f"{name[1]}-{number:05}-of-{count:05}.gguf") for number in range(1, count + 1)]
+    paths = [path.with_name(part) for part in part_names(path.name)]
     entries = []
     for index, part in enumerate(paths):
-        if not part.exists():
+        if part not in known and not part.exists():
             raise SmolError(f"{part}, a part of the model, is missing. {_AGAIN}")
-        own_metadata, own_entries = read_header(part)
+        own_metadata, own_entries = given if part == path else header_of(part)
         if (own_metadata.integer("split.no", -1), own_metadata.integer("split.count", 1)) != (index, count):
             raise SmolError(f"{part} is not the part that its name says. {_AGAIN}")
         if index == 0:

@@ -22,6 +22,8 @@ from smol.models.token_keys import BYTE_LEVEL_CHARS, BYTE_TOKENS, damaged_vocabu
 SHORT_TEXT_CHARS = 8192
 MAX_PARTIAL_LOADS = 16
 
+_MAX_PIECE_CHARS = 512  # SentencePiece trains none longer, and cutting one costs the square of its length.
+
 
 class Bpe:
     """Byte-level with a pre-tokenizer; without one, on characters with byte fallback, as in SentencePiece."""
@@ -113,6 +115,7 @@ class Bpe:
         return [
             f"{token[:cut]} {token[cut:]}"
             for token in pieces
+            if len(token) <= _MAX_PIECE_CHARS
             for cut in range(1, len(token))
             if token[:cut] in pieces and token[cut:] in pieces
         ]

@@ -1,20 +1,34 @@
-"""Telling what kind of source a name is. The download is in `download`, as this module must be quick to import."""
+"""Telling what kind of source a name is. It must be quick to import, so it loads the hub's client only at need."""
 
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from smol.errors import SmolError
+from smol.reporter import Reporter
 
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", re.ASCII)
+if TYPE_CHECKING:
+    from smol.models.hub_gguf import HubGguf
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::.+)?", re.ASCII)
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+(?::[\w.-]+)?)", re.ASCII)
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".json", ".pt", ".pth")
 
 
 def is_hub_id(source: str) -> bool:
-    """Whether `source` is an `owner/name` to look up. A path that exists never is, and nor is a file's name."""
-    named_like_one = _HUB_ID.fullmatch(source) and not source.lower().endswith(_FILE_SUFFIXES)
+    """Whether `source` is an `owner/name[:QUANT]` to look up. A path that exists never is, nor is a file's name."""
+    named_like_one = (found := _HUB_ID.fullmatch(source)) and not found[1].lower().endswith(_FILE_SUFFIXES)
     return bool(named_like_one) and not os.path.lexists(source)
+
+
+def hub_gguf(source: str | Path, reporter: Reporter) -> "HubGguf | None":
+    """The GGUF model that `source` names on the hub. None for a path or a checkpoint's id."""
+    if not (isinstance(source, str) and is_hub_id(source)):
+        return None
+    from smol.models.hub_gguf import find_gguf
+
+    return find_gguf(source, reporter)
 
 
 def local_source(source: str | Path) -> Path:

@@ -39,7 +39,7 @@ _GROUPS = {
     ("smaug-bpe",): PreTokenizer((_LLAMA3_WORD,), ignore_merges=True),
     ("dbrx",): PreTokenizer((_LLAMA3_WORD,)),
     ("qwen2", "deepseek-r1-qwen", "megrez", "kormo"): PreTokenizer((_QWEN2_WORD,), nfc=True),
-    ("qwen35",): PreTokenizer((_QWEN35_WORD,), nfc=True),
+    ("qwen35",): PreTokenizer((_QWEN35_WORD,)),  # llama.cpp's own cases for it rule NFC out.
     ("bailingmoe2", "bailingmoe", "llada-moe"): PreTokenizer((_LING_WORD,), nfc=True),
     ("tekken",): PreTokenizer((_TEKKEN_WORD,), ignore_merges=True, adds_bos=True),
 }

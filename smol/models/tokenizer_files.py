@@ -84,9 +84,9 @@ def _from_merges(folder: Path, config: Json, model_type: str) -> Json:
     name = by_model if not kind or (kind, by_model) == ("Qwen2", "qwen35") else _PRE_OF_CLASS.get(kind)
     if name is None:
         raise UnsupportedTokenizerError("has no tokenizer.json, nor a known tokenizer_class to say how text is cut")
-    pre_tokenizer = PRE_TOKENIZERS[name]
+    patterns = PRE_TOKENIZERS[name].patterns
     lines = read_text(folder / "merges.txt").split("\n")
-    steps = [{"type": "Split", "pattern": {"Regex": word}, "behavior": "Isolated"} for word in pre_tokenizer.patterns]
+    steps = [{"type": "Split", "pattern": {"Regex": word}, "behavior": "Isolated"} for word in patterns]
     as_bytes = {"type": "ByteLevel", "use_regex": False, "add_prefix_space": config.get("add_prefix_space")}
     return {
         "model": {
@@ -94,6 +94,6 @@ def _from_merges(folder: Path, config: Json, model_type: str) -> Json:
             "merges": [line for line in lines if line and not line.startswith("#version")],
         },
         "added_tokens": [],
-        "normalizer": {"type": "NFC"} if pre_tokenizer.nfc else None,
+        "normalizer": None if name == "gpt-2" else {"type": "NFC"},
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*steps, as_bytes]},
     }

@@ -18,8 +18,9 @@ from smol.formats.registry import BF16, F32, FORMATS
 from smol.formats.repack import verify
 from smol.formats.spec import BlockFormat, Bytes, FloatFormat, WeightFormat
 from smol.models.checkpoint import Checkpoint, read_config
-from smol.models.hub import is_hub_id, local_source
+from smol.models.hub import hub_gguf, is_hub_id, local_source
 from smol.models.registry import build_program, decoder_config
+from smol.models.tokenizer import Tokenizer
 from smol.quant.encode import encode, load_block_encoder
 from smol.quant.exactness import is_exact
 from smol.quant.fit import Fit, check_before_download
@@ -173,10 +174,14 @@ def _open_source(
         if fit_bytes is not None:
             check_before_download(folder, vocabulary, size_bytes=fit_bytes, portable=portable)
 
-    if isinstance(source, str) and is_hub_id(source):
+    if remote := hub_gguf(source, reporter):
+        build_program(preview := remote.preview(), context=1)
+        _check_suits(preview.metadata, portable, neuron_clusters)
+        model = _open_gguf(remote.download(), reporter)
+    elif isinstance(source, str) and is_hub_id(source):
         from smol.models.download import download_checkpoint  # huggingface_hub is slow to import.
 
-        model: ModelFile = Checkpoint(download_checkpoint(source, reporter, check), source.split("/")[1], reporter)
+        model = Checkpoint(download_checkpoint(source, reporter, check), source.split("/")[1], reporter)
     elif (path := local_source(source)).is_dir():
         model = Checkpoint(path, path.resolve().name, reporter)
     else:
@@ -206,6 +211,10 @@ def _open_gguf(path: Path, reporter: Reporter) -> ModelFile:
     model.check_unpruned()
     build_program(model, context=1)  # Refuses an unknown architecture or tensor.
     model.check_readable()
+    try:
+        Tokenizer(model.metadata)
+    except SmolError as error:
+        reporter.note(f"smol can convert this model, but will refuse to run it. {error}")
     if model.target:
         verify(model, reporter)  # The output has no checksums to show the damage.
     return model
