@@ -1,7 +1,8 @@
 """Measuring each of several models under each of several settings, or one under one. See docs/bench.md."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,24 @@ class Sweep:
     records: list[Record] = field(default_factory=list)
     skipped: list[Omission] = field(default_factory=list)  # Known beforehand to be impossible.
     failed: list[Omission] = field(default_factory=list)
+
+
+class _NotesOnce(Reporter):
+    """A setting starts several executors, and each would say the same."""
+
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self.said: set[str] = set()
+
+    def note(self, text: str) -> None:
+        if text not in self.said:
+            self.said.add(text)
+            self._reporter.note(text)
+
+    @contextmanager
+    def task(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+        with self._reporter.task(description, total) as advance:
+            yield advance
 
 
 def bench(
@@ -100,7 +119,7 @@ def sweep(
     if path:
         check_board(path)
 
-    result = Sweep()
+    result, reporter = Sweep(), _NotesOnce(reporter)
     with open_machine(options[0], reporter) as machine:
         session = Session(machine, work, options[0], None if against is None else os.fspath(against))
         trials = _admit(session, models, options, result, reporter)
@@ -133,19 +152,20 @@ def _admit(
             except SmolError as error:
                 errors.append(error)
                 result.skipped.append(Omission(label, str(error)))
-    for omission in result.skipped if trials else result.skipped[:-1]:
+    for omission in result.skipped if trials or len(errors) > 1 else ():
         reporter.note(f"Skipping {omission.trial}. {omission.reason}")
     if not trials:
-        raise errors[-1]
+        raise errors[0] if len(errors) == 1 else SmolError(f"None of the {len(errors)} settings can run. {errors[0]}")
     return trials
 
 
 def _measure_all(
-    session: Session, trials: Sequence[Trial], result: Sweep, path: Path | None, reporter: Reporter
+    session: Session, trials: Sequence[Trial], result: Sweep, path: Path | None, reporter: _NotesOnce
 ) -> None:
     with reporter.task(f"Measuring {len(trials):,} settings", len(trials)) as advance:
         session.prepare(trials)
         for number, trial in enumerate(trials, 1):
+            reporter.said.clear()
             try:
                 with reporter.task(f"{number}/{len(trials)}: {trial.label}"):
                     record = session.measure(trial, trials[number:])

@@ -60,7 +60,7 @@ class Chart:
         """The elements, and their height."""
         panel, parts, y = self._panel, [], 8
         if with_titles:
-            for text, kind, columns in ((panel.title, "title", 100), (panel.subtitle, "quiet", 145)):
+            for text, kind, columns in ((panel.title, "title", 90), (panel.subtitle, "quiet", 138)):
                 for line in textwrap.wrap(text, columns):
                     parts.append(_text(_MARGIN, y := y + _LINE, line, kind))
         x, y = _MARGIN, y + _LINE + 4
@@ -128,7 +128,7 @@ class Chart:
             model, variant = self._models[point.index]
             name = variant if variant and model in self._colours else f"{model} {variant}".strip()
             text = shorten(f"{name} {words}".strip(), _LABEL_CHARACTERS)
-            width = text_width(text, _LABEL_SIZE) * (1.06 if point.on_front else 1)
+            width = text_width(text, _LABEL_SIZE) * (1.12 if point.on_front else 1)
             if spot := room.place(*self._place(point), width, _LABEL_HEIGHT):
                 yield self._label(point, text, spot)
 

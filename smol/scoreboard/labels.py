@@ -84,4 +84,4 @@ def _dots(start: tuple[float, float], end: tuple[float, float]) -> Iterator[Box]
 def _character_width(character: str) -> float:
     if character in "mwMW@%" or (not character.isascii() and east_asian_width(character) in "WF"):
         return 1.0
-    return 0.32 if character in " .,:;'|!iljtfrI()/-" else 0.7 if character.isupper() else 0.59
+    return 0.35 if character in " .,:;'|!iljtfrI()/-" else 0.72 if character.isupper() else 0.63

@@ -99,13 +99,13 @@ class Panel:
     def points(self) -> list[Point]:
         """The records that have both figures. One is on the front if no other is as good in both and better in one."""
         points: list[Point] = []
-        best, best_speed = (math.inf, math.inf), math.inf
+        best_bits = best_speed = math.inf
         for index, record in enumerate(self.records):
             speed, bits, perplexity = record["decode_tok_s"], record["bits_per_byte"], record["perplexity"]
             if speed and bits and perplexity:
-                if (bits, perplexity) < best:
-                    best, best_speed = (bits, perplexity), speed
-                on_front = (bits, perplexity) == best and speed == best_speed
+                if bits < best_bits:
+                    best_bits, best_speed = bits, speed
+                on_front = (bits, speed) == (best_bits, best_speed)
                 points.append(Point(index, record, speed, perplexity if self.has_one_tokenizer else bits, on_front))
         return points
 
@@ -169,5 +169,5 @@ def _by_span(sample: _Sample, records: list[Record]) -> Iterator[list[Record]]:
     yield part
 
 
-def _fastest_then_best(record: Record) -> tuple[float, ...]:
-    return -(record["decode_tok_s"] or 0), record["bits_per_byte"] or math.inf, record["perplexity"] or math.inf
+def _fastest_then_best(record: Record) -> tuple[float, float]:
+    return -(record["decode_tok_s"] or 0), record["bits_per_byte"] or math.inf
