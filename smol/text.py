@@ -2,8 +2,11 @@
 
 import codecs
 from pathlib import Path
+from typing import BinaryIO
 
 from smol.errors import SmolError
+
+MAX_PROMPT_BYTES = 16_000_000  # About four million tokens.
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = (
@@ -14,11 +17,19 @@ _MARKS = (
 )
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, is_prompt: bool = False) -> str:
     try:
-        return decode_text(path.read_bytes(), str(path))
+        with path.open("rb") as file:
+            return read_prompt(file, str(path)) if is_prompt else decode_text(file.read(), str(path))
     except OSError as error:
         raise SmolError(f"Could not read {path}: {error.strerror}. Check the path.") from error
+
+
+def read_prompt(stream: BinaryIO, name: str) -> str:
+    data = stream.read(MAX_PROMPT_BYTES + 1)
+    if len(data) > MAX_PROMPT_BYTES:
+        raise SmolError(f"{name} is over a prompt's limit of {MAX_PROMPT_BYTES // 10**6} MB. Give a part of it.")
+    return decode_text(data, name)
 
 
 def decode_text(data: bytes, name: str) -> str:

@@ -6,8 +6,9 @@ merges, which gives the same ids.
 """
 
 import json
+import re
 import unicodedata
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -16,13 +17,14 @@ import tokenizers
 from numpy.typing import NDArray
 
 from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PreTokenizer
-from smol.models.token_keys import BYTE_LEVEL_CHARS, BYTE_TOKENS, damaged_vocabulary
+from smol.models.token_keys import BYTE_LEVEL_CHARS, BYTE_TOKENS, SPACE_MARK, damaged_vocabulary
 
 # Past either limit, loading the whole vocabulary once costs less.
 SHORT_TEXT_CHARS = 8192
 MAX_PARTIAL_LOADS = 16
 
-_MAX_PIECE_CHARS = 512  # SentencePiece trains none longer, and cutting one costs the square of its length.
+_MAX_TOKEN_CHARS = 512  # SentencePiece trains none longer, and cutting one costs the square of its length.
+_PIECE_CHARS = 1 << 15  # The library takes over 100 bytes for each character that it is given at once.
 
 
 class Bpe:
@@ -51,7 +53,25 @@ class Bpe:
         is_short = sum(map(len, texts)) <= SHORT_TEXT_CHARS and self._n_loads < MAX_PARTIAL_LOADS
         self._n_loads = self._n_loads + 1 if is_short else MAX_PARTIAL_LOADS
         library = self._load(self._ids_spelled_in(texts)) if is_short else self._whole
-        return [list(library.encode(text).ids) for text in texts]
+        return [[id_ for piece in self._pieces(text) for id_ in library.encode(piece).ids] for text in texts]
+
+    def _pieces(self, text: str) -> Iterator[str]:
+        """A long text, cut where no token could join the two sides."""
+        at = 0
+        while len(text) - at > _PIECE_CHARS and self._word_start:
+            if not (cut := self._word_start.search(text, at + _PIECE_CHARS)):
+                break
+            yield text[at : cut.start()]
+            at = cut.start()
+        yield text[at:]
+
+    @cached_property
+    def _word_start(self) -> re.Pattern[str] | None:
+        """Every pre-tokenizer cuts before a space between two words. SentencePiece's tokens may span one."""
+        if self._pre_tokenizer:
+            return re.compile(r"(?<=\w) (?=\w)")
+        is_spanned = re.search(rf"\w{SPACE_MARK}", " ".join(self._tokens))
+        return None if is_spanned else re.compile(rf"(?<=\w){SPACE_MARK}")
 
     @cached_property
     def _whole(self) -> Any:
@@ -115,7 +135,7 @@ class Bpe:
         return [
             f"{token[:cut]} {token[cut:]}"
             for token in pieces
-            if len(token) <= _MAX_PIECE_CHARS
+            if len(token) <= _MAX_TOKEN_CHARS
             for cut in range(1, len(token))
             if token[:cut] in pieces and token[cut:] in pieces
         ]
