@@ -204,9 +204,9 @@ def test_an_awkward_path_works_and_is_printed_as_typed(tmp_path, folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, granitemoe"),
+        ({"model_type": "mamba"}, "architecture 'mamba'.*llama, .*granitemoe"),
         ({"model_type": None}, "model_type is missing"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 4.0}}, "'yarn' RoPE"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 4.0}}, "'dynamic' RoPE"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' RoPE"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
@@ -217,7 +217,8 @@ def test_an_awkward_path_works_and_is_printed_as_typed(tmp_path, folder):
         ({"num_key_value_heads": 3}, "contradict"),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
         ({"head_dim": 2**30}, "head_dim is"),
-        ({"num_hidden_layers": 2**31 - 1}, r"blk\.2\..* is missing"),
+        ({"num_hidden_layers": 2**31 - 1}, "num_hidden_layers is .* from 1 to 1,024"),
+        ({"num_hidden_layers": 1024}, r"blk\.2\..* is missing"),
         ({"num_hidden_layers": 1}, r"does not know, blk\.1\."),
         ({"intermediate_size": 128}, r"has the shape \(96, 64\), not \(128, 64\)"),
     ],

@@ -13,6 +13,7 @@ import numpy as np
 from smol.errors import SmolError
 from smol.files import write_atomically
 from smol.formats import model_file
+from smol.formats.canonical import canonical
 from smol.formats.container import OPAQUE_TYPE_ID, Entry, encode_header
 from smol.formats.foreign import ForeignFormat
 from smol.formats.layouts import INTERLEAVED, PLANES, STOCK
@@ -40,6 +41,11 @@ class PackedUnit:
     tensors: list[tuple[Tensor, int]] = field(default_factory=list)  # With their offsets.
 
 
+def is_taps(name: str) -> bool:
+    """A convolution's, which kernels read as plain floats."""
+    return name.endswith(("shortconv.conv.weight", "ssm_conv1d.weight"))
+
+
 def is_packed_for(model: ModelFile, target: str) -> bool:
     """Whether the target's kernels can run the file as it is. Several targets share their layouts."""
     return model.target is not None and all(t == _packed_tensor(t, target) for t in model.tensors.values())
@@ -51,6 +57,7 @@ def repack(model: ModelFile, path: Path, target: str, *, force: bool = False, re
     model.check_readable()
     if model.target:
         verify(model, reporter)  # Or damaged weights would get fresh checksums.
+    model = canonical(model, reporter)
     _note_transcoding(model, reporter)
     units, placed = plan_units(model.tensors.values(), target)
     table = [model_file.describe(tensor, place) for tensor, place in placed]
@@ -130,7 +137,7 @@ def _note_transcoding(model: ModelFile, reporter: Reporter) -> None:
 
 
 def _packed_tensor(tensor: Tensor, target: str) -> Tensor:
-    if len(tensor.shape) == 1:
+    if len(tensor.shape) == 1 or is_taps(tensor.name):
         return Tensor(tensor.name, tensor.shape, F32, STOCK)
     fmt = tensor.format.substitute if isinstance(tensor.format, ForeignFormat) else tensor.format
     few_bits = isinstance(fmt, BlockFormat) and fmt.bits <= _MAX_PLANES

@@ -1,22 +1,47 @@
 """What a model family's module provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from smol.formats.metadata import Metadata
+from smol.formats.spec import Floats
 from smol.models.checkpoint_config import CheckpointConfig
-from smol.models.decoder import DecoderConfig
+from smol.models.decoder_config import DecoderConfig
+from smol.models.settings import Settings
 
 # From a checkpoint's name, less "model." or "model.layers.N.", to GGUF's, less "blk.N.".
 # "{}" stands for an expert's number. A tensor with several GGUF names is cut by rows into equal parts.
 TensorNames = Mapping[str, tuple[str, ...]]
 
+QKV_BIASES = ("attn_q.bias", "attn_k.bias", "attn_v.bias", "attn_qkv.bias")
+
+
+@dataclass(frozen=True)
+class Edit:
+    """How GGUF's tensor differs from the checkpoint's. An order lists the checkpoint's index for each of GGUF's."""
+
+    row_order: np.ndarray | None = None  # Or that of a vector's elements.
+    column_order: np.ndarray | None = None
+    values: Callable[[Floats], Floats] | None = None
+
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str  # GGUF's `general.architecture`, and config.json's `model_type`.
-    decoder_config: Callable[[Metadata], DecoderConfig]
+    # In GGUF. Several families may share a name, and then differ only in their checkpoints.
+    name: str
+    decoder_config: Callable[[Settings], DecoderConfig]
+
+    # In a checkpoint.
+    model_types: Mapping[str, Mapping[str, object]]  # Each `model_type`, or class name, with transformers' defaults.
     checkpoint_metadata: Callable[[CheckpointConfig], Metadata]  # Keys come without the "name." prefix.
     tensor_names: TensorNames
-    # transformers rotates a head's two halves against each other, and GGUF neighbouring pairs.
-    paired_rows: tuple[str, ...] = ("attn_q.weight", "attn_q.bias", "attn_k.weight", "attn_k.bias")
+    edits: Callable[[DecoderConfig, CheckpointConfig], Mapping[str, Edit]] = lambda *_: {}  # By GGUF's name.
+
+    # In stock llama.cpp, which reads some things for some families only. portability.py lists the optional ones.
+    stock_keys: Collection[str] = ()
+    stock_tensors: Collection[str] = QKV_BIASES
+    stock_needs_head: bool = False  # Then a tied head is stored twice.
+    # What else it lacks, given the tensors' names, less "blk.N.". Before a download there are none.
+    stock_lacks: Callable[[DecoderConfig, Collection[str]], str | None] = lambda *_: None

@@ -1,7 +1,7 @@
 """A Hugging Face checkpoint, read as the GGUF model that it converts to."""
 
 import re
-from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,40 +10,25 @@ from smol.errors import SmolError
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import GUARD_TENSOR, ModelFile, Place, Tensor
 from smol.formats.registry import F32
-from smol.formats.spec import Bytes
-from smol.models.architecture import Architecture
-from smol.models.checkpoint_config import CheckpointConfig, rope_factors
-from smol.models.json_files import read_json
-from smol.models.registry import architecture_named, build_program, decoder_config
-from smol.models.shards import StoredArray, find_arrays
+from smol.formats.spec import Bytes, Floats
+from smol.models.architecture import Edit
+from smol.models.checkpoint_config import CheckpointConfig
+from smol.models.checkpoint_family import Family, read_family
+from smol.models.checkpoint_rope import rope_factors
+from smol.models.checkpoint_tensors import Matrix, find_tensors
+from smol.models.decoder import EMBEDDING, HEAD, ROPE_FACTORS
+from smol.models.decoder_config import DecoderConfig
+from smol.models.portability import why_unportable
+from smol.models.registry import build_program, decoder_config
 from smol.models.vocabulary import vocabulary_metadata
 from smol.reporter import SILENT, Reporter
 
-EMBEDDING, HEAD = "token_embd.weight", "output.weight"
-
-_ROPE_FACTORS = "rope_freqs.weight"
-_LAYER = re.compile(r"layers\.(\d{1,6})\.")
-_EXPERT = re.compile(r"(?<=\.experts\.)\d{1,6}(?=\.)")
+_BLOCK = re.compile(r"^blk\.\d+\.")
 
 
 def read_config(folder: Path) -> tuple[CheckpointConfig, Metadata]:
-    """A checkpoint's settings, and the same as GGUF metadata. Refuses all that config.json alone can rule out."""
-    path = folder / "config.json"
-    if not path.exists():
-        if (folder / "adapter_config.json").exists():
-            raise SmolError(f"{folder} holds an adapter alone. Merge it into its base model, and convert that.")
-        if gguf := min(folder.glob("*.gguf"), default=None):
-            raise SmolError(f"{folder} has no config.json, so it is no checkpoint. Give a GGUF file, such as {gguf}.")
-        raise SmolError(f"{folder} has no config.json. Give a checkpoint's folder, a GGUF file or a hub id.")
-    config = CheckpointConfig(path, read_json(path))
-    architecture = architecture_named(config.text("model_type"))
-    if quantization := config.section("quantization_config"):
-        method = quantization.get("quant_method", "an unnamed method")
-        raise SmolError(f"The checkpoint is already quantized, with {method}. Use the model's original.")
-    keys = {f"{architecture.name}.{key}": value for key, value in architecture.checkpoint_metadata(config).items()}
-    metadata = Metadata({"general.architecture": architecture.name, **keys})
-    decoder_config(metadata)
-    return config, metadata
+    family = read_family(folder)
+    return family.config, family.metadata
 
 
 class Checkpoint(ModelFile):
@@ -52,109 +37,88 @@ class Checkpoint(ModelFile):
     def __init__(self, folder: Path, name: str, reporter: Reporter = SILENT) -> None:
         self.path, self.entries, self.storage, self.target = folder, [], Metadata(), None
         self.parts, self.tensors, self.places = [], {}, {}
-        config, self.metadata = read_config(folder)
+        family = read_family(folder)
+        self.metadata, config = family.metadata, decoder_config(family.metadata)
         self.metadata["general.name"] = name
-        self._architecture = architecture_named(config.text("model_type"))
-        self._head_dim = decoder_config(self.metadata).head_dim
-        self._matrices: dict[str, list[StoredArray]] = {}
-        self._add_arrays(find_arrays(folder))
-        guard = np.zeros(1, np.float32) if decoder_config(self.metadata).is_guarded else None
-        made = {_ROPE_FACTORS: rope_factors(config), GUARD_TENSOR: guard}
-        self._made_vectors = {name: vector for name, vector in made.items() if vector is not None}
-        for vector_name, vector in self._made_vectors.items():
-            self._add(Tensor(vector_name, vector.shape, F32), Place(0))
-        if config.flag("tie_word_embeddings", False):
-            self._tie_head(reporter)
-        elif HEAD not in self.tensors:
-            raise SmolError(
-                f"{folder} has no lm_head.weight, and its config.json does not say that the head is tied. "
-                "Download the model again, or set tie_word_embeddings to true if it is."
-            )
+        self._matrices: dict[str, list[Matrix]] = {}
+        self._made_vectors: dict[str, Floats] = {}
+        self._edits: dict[str, Edit] = {}
+        for tensor, matrices in find_tensors(folder, family, reporter).items():
+            self._add_stored(tensor, matrices)
+        self._settle_head(family, reporter)
+        if (factors := rope_factors(family.config, config.rope.width)) is not None:
+            self._add_made(ROPE_FACTORS, factors)
+        if why_unportable(self.metadata, self.tensors):
+            self._add_made(GUARD_TENSOR, np.zeros(1, np.float32))
         self.tensors = dict(sorted(self.tensors.items(), key=lambda item: _order_of_use(item[0])))
-        self.size_bytes = sum(tensor.size_bytes for tensor in self.tensors.values())
         build_program(self, context=1)
+        # Only now are the shapes known to be those of the config, which an edit's orders are made from.
+        self._add_edits({**_paired_rows(config), **family.architecture.edits(config, family.config)})
+        self.size_bytes = sum(tensor.size_bytes for tensor in self.tensors.values())
         n_rows = self.tensors[EMBEDDING].rows
-        self.metadata[f"{self._architecture.name}.vocab_size"] = np.uint32(n_rows)
+        self.metadata[f"{family.architecture.name}.vocab_size"] = np.uint32(n_rows)
         self.metadata.update(vocabulary_metadata(folder, n_rows))
 
     def read_stock(self, tensor: Tensor, matrix: int, rows: range) -> Bytes:
         if tensor.name in self._made_vectors:
             return self._made_vectors[tensor.name].view(np.uint8)[None]
-        array = self._matrices[tensor.name][matrix]
-        if not tensor.name.endswith(self._architecture.paired_rows):
-            return array.rows(rows.start, len(rows)).read()
-        if len(tensor.shape) == 1:
-            return self._pair_up(array.read().reshape(tensor.cols, -1)).reshape(1, -1)
-        before = rows.start % self._head_dim
-        whole_heads = array.rows(rows.start - before, before + len(rows) + -rows.stop % self._head_dim)
-        return self._pair_up(whole_heads.read())[before : before + len(rows)]
+        stored, edit = self._matrices[tensor.name][matrix], self._edits.get(tensor.name, Edit())
+        is_vector = len(tensor.shape) == 1
+        row_order, column_order = (None, edit.row_order) if is_vector else (edit.row_order, edit.column_order)
+        if row_order is None:
+            stock = stored.read(rows.start, rows.stop)
+        else:
+            wanted = row_order[rows.start : rows.stop]
+            stock = stored.read(int(wanted.min()), int(wanted.max()) + 1)[wanted - wanted.min()]
+        if column_order is not None:
+            stock = np.take(stock.reshape(len(stock), tensor.cols, -1), column_order, axis=1).reshape(stock.shape)
+        if edit.values:
+            with np.errstate(all="ignore"):  # What is not finite is named later.
+                stock = edit.values(stored.array.format.decode(stock, tensor.cols)).astype(np.float32).view(np.uint8)
+        return stock
 
-    def _pair_up(self, heads: Bytes) -> Bytes:
-        return heads.reshape(-1, 2, self._head_dim // 2, heads.shape[1]).swapaxes(1, 2).reshape(heads.shape)
+    def _add_stored(self, tensor: Tensor, matrices: list[Matrix]) -> None:
+        self._matrices[tensor.name] = matrices
+        self._add(tensor, Place(0))
 
-    def _add_arrays(self, arrays: dict[str, StoredArray]) -> None:
-        found: dict[str, dict[int, StoredArray]] = defaultdict(dict)
-        stacks = set()
-        for stored_name, array in arrays.items():
-            if stored_name.endswith("rotary_emb.inv_freq"):  # Old checkpoints keep this, but config.json decides.
-                continue
-            names, expert = _gguf_names(self._architecture, stored_name)
-            if not 1 <= len(array.shape) <= 3 or (1, *array.shape)[-2] % len(names):
-                raise SmolError(f"Tensor {stored_name} has the wrong shape, {array.shape}. Download the model again.")
-            n_matrices, n_rows, _ = (1, 1, *array.shape)[-3:]
-            part_rows = n_rows // len(names)
-            for part, name in enumerate(names):
-                if expert is not None or len(array.shape) == 3:
-                    stacks.add(name)
-                for matrix in range(n_matrices):
-                    index = matrix + (expert or 0)
-                    if index in found[name]:
-                        raise SmolError(f"{self.path} holds {stored_name} under two names. Download the model again.")
-                    piece = array.rows(matrix * n_rows + part * part_rows, part_rows)
-                    found[name][index] = array if len(array.shape) == 1 else piece
-        for name, matrices in found.items():
-            first = next(iter(matrices.values()))
-            for index in range(len(matrices)):
-                if index not in matrices or (matrices[index].shape, matrices[index].format) != (
-                    first.shape,
-                    first.format,
-                ):
-                    raise SmolError(
-                        f"Expert {index} of {name} is missing or unlike the rest. Download the model again."
-                    )
-            self._matrices[name] = [matrices[index] for index in range(len(matrices))]
-            shape = (len(matrices), *first.shape) if name in stacks else first.shape
-            self._add(Tensor(name, shape, first.format), Place(0))
+    def _add_made(self, name: str, vector: Floats) -> None:
+        self._made_vectors[name] = vector
+        self._add(Tensor(name, vector.shape, F32), Place(0))
 
-    def _tie_head(self, reporter: Reporter) -> None:
+    def _add_edits(self, edits: dict[str, Edit]) -> None:
+        for name, tensor in self.tensors.items():
+            if edit := edits.get(_BLOCK.sub("", name)):
+                self._edits[name] = edit
+                self.tensors[name] = replace(tensor, format=F32) if edit.values else tensor
+
+    def _settle_head(self, family: Family, reporter: Reporter) -> None:
         head, embedding = self.tensors.get(HEAD), self.tensors.get(EMBEDDING)
-        if head is None:
-            return
-        if embedding is None:
-            self._matrices[EMBEDDING] = self._matrices[HEAD]
-            self._add(Tensor(EMBEDDING, head.shape, head.format), Place(0))
-        elif head.shape != embedding.shape or not all(
-            np.array_equal(self.read_floats(head, 0, rows), self.read_floats(embedding, 0, rows))
-            for rows in head.slabs()
-        ):
-            reporter.note("config.json ties the head to the embedding, but their weights differ, so both are kept.")
-            return
-        del self.tensors[HEAD]
+        if head is None and not family.is_tied:
+            raise SmolError(
+                f"{self.path} has no lm_head.weight, and its config.json does not say that the head is tied. "
+                "Download the model again, or set tie_word_embeddings to true if it is."
+            )
+        if head and family.is_tied:
+            if embedding is None:
+                self._add_stored(embedding := replace(head, name=EMBEDDING), self._matrices[HEAD])
+            elif head.shape != embedding.shape or not all(
+                np.array_equal(self.read_floats(head, 0, rows), self.read_floats(embedding, 0, rows))
+                for rows in head.slabs()
+            ):
+                reporter.note("config.json ties the head to the embedding, but their weights differ, so both are kept.")
+                return
+            del self.tensors[HEAD]
+        if embedding and HEAD not in self.tensors and family.architecture.stock_needs_head:
+            self._add_stored(replace(embedding, name=HEAD), self._matrices[EMBEDDING])
 
 
-def _gguf_names(architecture: Architecture, stored_name: str) -> tuple[list[str], int | None]:
-    """What a stored tensor becomes, and the number of the expert that it belongs to."""
-    key, prefix = stored_name.removeprefix("model."), ""
-    if layer := _LAYER.match(key):
-        key, prefix = key[layer.end() :], f"blk.{int(layer[1])}."
-    expert = _EXPERT.search(key)
-    names = architecture.tensor_names.get(_EXPERT.sub("{}", key))
-    if names is None:
-        raise SmolError(
-            f"The checkpoint has a tensor that smol does not know in a {architecture.name} model, {stored_name}, "
-            "and would be wrong without it. Use a plain, unquantized checkpoint of a supported family."
-        )
-    return [prefix + name for name in names], int(expert[0]) if expert else None
+def _paired_rows(config: DecoderConfig) -> dict[str, Edit]:
+    """transformers rotates a head's two halves against each other, and for some families, GGUF neighbouring pairs."""
+    if config.rope_halves:
+        return {}
+    order = np.arange(config.n_heads * config.head_dim).reshape(-1, 2, config.head_dim // 2).swapaxes(1, 2).ravel()
+    edits = {"attn_q": Edit(order), "attn_k": Edit(order[: config.n_kv_heads * config.head_dim])}
+    return {f"{name}.{part}": edit for name, edit in edits.items() for part in ("weight", "bias")}
 
 
 def _order_of_use(name: str) -> tuple[int, int, str]:

@@ -1,17 +1,20 @@
 """A model's packed file as it would be, known from a header or a config.json alone. It can be planned, not run."""
 
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 
+from smol.formats.canonical import canonical
 from smol.formats.container import OPAQUE_TYPE_ID, Entry
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.registry import F32
 from smol.formats.repack import PAGE_BYTES, plan_units
 from smol.formats.spec import Floats, WeightFormat, round_up
-from smol.models.checkpoint import read_config
+from smol.models.checkpoint_family import read_family
 from smol.models.decoder import decoder_shapes
 from smol.models.registry import decoder_config
+from smol.models.tensor_names import stays_exact
 
 
 class Outline(ModelFile):
@@ -26,18 +29,19 @@ class Outline(ModelFile):
         self.size_bytes = sum(unit.size_bytes for unit in units)
 
     def read_floats(self, tensor: Tensor, matrix: int = 0, rows: range | None = None) -> Floats:
-        """A program asks only for RoPE's factors, which an outline has only if its source does."""
+        """A program asks only for a few small vectors, which an outline has only if its source does."""
         assert self._source
         return self._source.read_floats(self._source.tensors[tensor.name], matrix, rows)
 
 
 def outline_file(file: ModelFile, target: str) -> Outline:
+    file = canonical(file)
     return Outline(file.metadata, list(file.tensors.values()), target, file)
 
 
 def outline_checkpoint(folder: Path, fmt: WeightFormat, target: str) -> Outline:
-    config, metadata = read_config(folder)
-    tied = config.flag("tie_word_embeddings", False)
-    shapes = decoder_shapes(decoder_config(metadata), config.count("vocab_size"), tied=tied)
-    tensors = [Tensor(name, shape, F32 if len(shape) == 1 or "gate_inp" in name else fmt) for name, shape in shapes]
-    return Outline(metadata, tensors, target)
+    family = read_family(folder)
+    tied = family.is_tied and not family.architecture.stock_needs_head
+    shapes = decoder_shapes(decoder_config(family.metadata), family.config.count("vocab_size"), tied=tied)
+    tensors = [Tensor(name, shape, fmt) for name, shape in shapes]
+    return Outline(family.metadata, [replace(t, format=F32) if stays_exact(t) else t for t in tensors], target)

@@ -3,25 +3,46 @@
 from dataclasses import replace
 
 from smol.errors import SmolError
+from smol.formats.canonical import canonical
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile
 from smol.models.architecture import Architecture
-from smol.models.decoder import DecoderConfig, build_decoder
-from smol.models.granitemoe import GRANITE_MOE
-from smol.models.llama import LLAMA
+from smol.models.decoder import build_decoder
+from smol.models.decoder_config import DecoderConfig
+from smol.models.families import (
+    bailingmoe2,
+    bitnet,
+    gemma3,
+    granite,
+    lfm2,
+    llama,
+    mistral,
+    olmoe,
+    qwen,
+    qwen35,
+    smollm3,
+)
+from smol.models.settings import Settings
 from smol.program import KvType, Program
 
-ARCHITECTURES = {architecture.name: architecture for architecture in (LLAMA, GRANITE_MOE)}
+_MODULES = (llama, mistral, smollm3, qwen, gemma3, granite, bitnet, olmoe, bailingmoe2, lfm2, qwen35)
+_FAMILIES: list[Architecture] = [family for module in _MODULES for family in module.FAMILIES]
+ARCHITECTURES = {family.name: family for family in _FAMILIES}
+MODEL_TYPES = {model_type: family for family in _FAMILIES for model_type in family.model_types}
 
 
 def architecture_named(name: str) -> Architecture:
     if name not in ARCHITECTURES:
-        raise SmolError(f"smol does not know the architecture {name!r}. Use a model of: {', '.join(ARCHITECTURES)}.")
+        raise unknown_architecture(name)
     return ARCHITECTURES[name]
 
 
+def unknown_architecture(name: str) -> SmolError:
+    return SmolError(f"smol does not know the architecture {name!r}. Use a model of: {', '.join(ARCHITECTURES)}.")
+
+
 def decoder_config(metadata: Metadata) -> DecoderConfig:
-    return architecture_named(metadata.text("general.architecture")).decoder_config(metadata)
+    return architecture_named(metadata.text("general.architecture")).decoder_config(Settings(metadata))
 
 
 def build_program(
@@ -30,13 +51,20 @@ def build_program(
     """Refuses a model with a missing, misshapen or unknown tensor. Only a packed file's program can be run."""
     config = decoder_config(model.metadata)
     if experts is not None:
-        if experts > config.n_experts:
-            have = f"has {config.n_experts} experts. Give up to that" if config.n_experts else "is dense. Leave it out"
-            raise SmolError(f"--experts cannot be {experts}, as this model {have}.")
-        config = replace(config, n_experts_used=experts)
+        if not config.mixture:
+            raise SmolError(f"--experts cannot be {experts}, as this model is dense. Leave it out.")
+        if experts > (most := config.mixture.most_used):
+            have = f"has {most} experts" if most == config.n_experts else f"chooses among {most} experts at a time"
+            raise SmolError(f"--experts cannot be {experts}, as this model {have}. Give up to that.")
+        config = replace(config, mixture=replace(config.mixture, used=experts))
     if sparsity and not model.is_clustered:
         remedy = (
             "Try --experts or --route-bias" if config.n_experts else "Make one with `smol convert --neuron-clusters`"
         )
         raise SmolError(f"--sparsity needs a file with neuron clusters, and this model has none. {remedy}.")
-    return build_decoder(model, replace(config, sparsity=sparsity), context, kv_type)
+    if 0 < config.context_limit < context:
+        raise SmolError(
+            f"After {config.context_limit:,} tokens this model changes its attention's temperature "
+            f"(llama_4_scaling_beta), which smol lacks. Give -c {config.context_limit} or less."
+        )
+    return build_decoder(canonical(model), replace(config, sparsity=sparsity), context, kv_type)

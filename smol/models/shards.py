@@ -3,47 +3,43 @@
 The safetensors package maps whole files, whose pages then count against the process, so the header is parsed here.
 """
 
-import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from smol.errors import SmolError
 from smol.formats.container import not_weights
+from smol.formats.json_limits import parse_json
 from smol.formats.registry import BF16, F16, F32
-from smol.formats.spec import Bytes, WeightFormat
+from smol.formats.spec import Bytes, FloatFormat, WeightFormat
 from smol.models.json_files import read_json
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+U8 = FloatFormat("U8", -1, 1, 1)  # Only for its size: ternary_arrays.py unpacks such bytes.
 
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
-_FORMATS = {fmt.name: fmt for fmt in (F32, F16, BF16)}
+_FORMATS = {fmt.name: fmt for fmt in (F32, F16, BF16, U8)}
 _AGAIN = "Download the model again."
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """A tensor of a safetensors file, or a run of its rows."""
+    """A tensor of a safetensors file."""
 
     path: Path
     offset_bytes: int
     shape: tuple[int, ...]
     format: WeightFormat
 
-    def rows(self, start: int, count: int) -> "StoredArray":
-        """A matrix of `count` rows, counted through all the leading dimensions."""
-        offset = self.offset_bytes + start * self.format.row_bytes(self.shape[-1])
-        return replace(self, offset_bytes=offset, shape=(count, self.shape[-1]))
-
-    def read(self) -> Bytes:
-        """As stock rows."""
-        data = np.empty((math.prod(self.shape[:-1]), self.format.row_bytes(self.shape[-1])), np.uint8)
+    def read_rows(self, start: int, count: int) -> Bytes:
+        """Stock rows, counted through all the leading dimensions."""
+        data = np.empty((count, self.format.row_bytes(self.shape[-1])), np.uint8)
         try:
             with self.path.open("rb") as file:
-                file.seek(self.offset_bytes)
+                file.seek(self.offset_bytes + start * data.shape[1])
                 complete = file.readinto(data.data) == data.size
         except OSError as error:
             raise SmolError(f"Could not read {self.path}: {error.strerror}. Check the file and its disk.") from error
@@ -122,7 +118,7 @@ def _read_shard(path: Path) -> dict[str, StoredArray]:
 
 def _parse_header(path: Path, header: bytes) -> tuple[dict[str, StoredArray], int]:
     """The tensors, and the file offset at which the last one ends."""
-    records = {name: record for name, record in json.loads(header).items() if name != "__metadata__"}
+    records = {name: record for name, record in parse_json(header).items() if name != "__metadata__"}
     arrays, data_start, end = {}, 8 + len(header), 0
     for name, record in sorted(records.items(), key=lambda item: item[1]["data_offsets"]):
         if record["dtype"] not in _FORMATS:

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -11,14 +11,17 @@ import numpy as np
 
 from smol.errors import SmolError
 from smol.files import check_output
+from smol.formats.canonical import canonical
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.model_writer import model_size_bytes, stored_tensor, write_model
 from smol.formats.registry import BF16, F32, FORMATS
 from smol.formats.repack import verify
 from smol.formats.spec import BlockFormat, Bytes, FloatFormat, WeightFormat
-from smol.models.checkpoint import Checkpoint, read_config
+from smol.models.checkpoint import Checkpoint
+from smol.models.checkpoint_family import read_family
 from smol.models.hub import hub_gguf, is_hub_id, local_source
+from smol.models.portability import made_portable, why_unportable, within_window
 from smol.models.registry import build_program, decoder_config
 from smol.models.tokenizer import Tokenizer
 from smol.quant.encode import encode, load_block_encoder
@@ -170,7 +173,7 @@ def _open_source(
     source: str | Path, fit_bytes: int | None, portable: bool, neuron_clusters: bool, reporter: Reporter
 ) -> ModelFile:
     def check(folder: Path, vocabulary: Metadata) -> None:
-        _check_suits(read_config(folder)[1], portable, neuron_clusters)
+        _check_suits(read_family(folder).metadata, (), portable, neuron_clusters)
         if fit_bytes is not None:
             check_before_download(folder, vocabulary, size_bytes=fit_bytes, portable=portable)
 
@@ -186,16 +189,18 @@ def _open_source(
         model = Checkpoint(path, path.resolve().name, reporter)
     else:
         model = _open_gguf(path, reporter)
-    _check_suits(model.metadata, portable, neuron_clusters)
-    return model
+    _check_suits(model.metadata, model.tensors, portable, neuron_clusters)
+    return made_portable(model, reporter) if portable else model
 
 
-def _check_suits(metadata: Metadata, portable: bool, neuron_clusters: bool) -> None:
+def _check_suits(metadata: Metadata, tensor_names: Collection[str], portable: bool, neuron_clusters: bool) -> None:
     config = decoder_config(metadata)
-    if portable and config.is_guarded:
+    if portable and (reason := why_unportable(within_window(metadata), tensor_names)):
+        raise SmolError(f"Stock llama.cpp cannot run this model, as {reason}. Leave out --portable.")
+    if neuron_clusters and (config.inner_norms or config.outer_norms):
         raise SmolError(
-            f"This model's gates are {config.activation.name}, which stock llama.cpp would run as SILU, so it has no "
-            "portable file. Leave out --portable."
+            "This model norms its feed-forward layers' neurons or output, which neuron clusters cannot do. "
+            "Leave out --neuron-clusters."
         )
     if neuron_clusters and config.n_experts:
         raise SmolError(
@@ -217,7 +222,7 @@ def _open_gguf(path: Path, reporter: Reporter) -> ModelFile:
         reporter.note(f"smol can convert this model, but will refuse to run it. {error}")
     if model.target:
         verify(model, reporter)  # The output has no checksums to show the damage.
-    return model
+    return canonical(model, reporter)
 
 
 def _write(

@@ -13,9 +13,10 @@ from smol.formats.sign_blocks import Q1_0, TQ1_0
 from smol.formats.small_blocks import IQ4_NL, Q5_0, Q8_0
 from smol.formats.spec import BlockFormat, WeightFormat, round_up
 from smol.models.outline import outline_checkpoint
+from smol.models.tensor_names import stays_exact
 from smol.quant.allocation import Option, allocate
 from smol.quant.exactness import lossless_formats
-from smol.quant.recipe import bits, stays_exact
+from smol.quant.recipe import bits
 from smol.sizes import show_size
 
 _LADDER = (Q1_0, TQ1_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0)

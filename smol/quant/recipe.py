@@ -7,8 +7,9 @@ from smol.formats.registry import F16, F32, FORMATS
 from smol.formats.sign_blocks import Q1_0, TQ1_0, TQ2_0
 from smol.formats.small_blocks import Q4_0, Q5_0, Q5_1, Q8_0
 from smol.formats.spec import FloatFormat, WeightFormat
-from smol.models.checkpoint import EMBEDDING, HEAD
 from smol.models.clusters import PREDICTOR
+from smol.models.decoder import EMBEDDING, HEAD
+from smol.models.tensor_names import stays_exact
 from smol.quant.exactness import is_exact, is_zero, lossless_formats
 from smol.quant.types import DEFAULT_TYPE, format_name
 from smol.reporter import Reporter
@@ -39,11 +40,6 @@ def choose_formats(
         tensors.append(stored_tensor(name, source.shape, fmt))
     note_requantizing(model, tensors, reporter)
     return tensors, widened
-
-
-def stays_exact(tensor: Tensor) -> bool:
-    """Norms, biases and routers are tiny, and an error in one reaches every token."""
-    return len(tensor.shape) == 1 or tensor.name.endswith("ffn_gate_inp.weight")
 
 
 def bits(fmt: WeightFormat) -> float:

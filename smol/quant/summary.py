@@ -9,9 +9,10 @@ from smol.formats.layouts import STOCK
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import CLUSTERS_VERSION_KEY, GUARD_TENSOR, Tensor
 from smol.formats.model_writer import model_size_bytes
-from smol.models.checkpoint import EMBEDDING, HEAD
 from smol.models.clusters import PREDICTOR, ClusterInfo, describe_clusters
-from smol.quant.recipe import stays_exact
+from smol.models.decoder import EMBEDDING, HEAD
+from smol.models.portability import why_unportable
+from smol.models.tensor_names import stays_exact
 
 RUINED_KL = 1.0  # Its perplexity is then about e times the original's.
 
@@ -63,7 +64,7 @@ def _why_unportable(metadata: Metadata, tensors: Mapping[str, Tensor]) -> str | 
     if CLUSTERS_VERSION_KEY in metadata:
         return "it has neuron clusters."
     if GUARD_TENSOR in tensors:
-        return "it would take the model's gates for SiLUs."
+        return (why_unportable(metadata, tensors) or "it has smol's guard tensor") + "."
     if any(tensor.layout is not STOCK for tensor in tensors.values()):
         return "some rows fit no stock block. --portable widens those instead."
     return None

@@ -3,7 +3,7 @@
 A column's factor is undone in whatever makes its input: a norm's gain, or a row of the up projection.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +14,8 @@ from smol.formats.layouts import STOCK
 from smol.formats.model_file import ModelFile, Tensor
 from smol.formats.registry import F32
 from smol.formats.spec import Bytes, Floats
-from smol.program import Weight
+from smol.models.tensor_names import stays_exact
+from smol.program import Buffer, Weight, weights_of
 from smol.quant.calibrated.float_model import Block, FloatModel, read_finite
 from smol.quant.calibrated.overlay import Overlay
 from smol.quant.calibrated.workers import Workers
@@ -45,26 +46,38 @@ def balanced(model: FloatModel, rounded: Collection[str], workers: Workers) -> M
 
 
 def _balance_block(model: FloatModel, rounded: Collection[str], block: Block) -> tuple[Factors, Factors]:
-    norm, readers, up, down = block[0], list[Weight](), None, None
+    norm, readers = block[0], list[Weight]()
     assert isinstance(norm, ops.RmsNorm)
-    for op in block:
-        if isinstance(op, ops.MatMul) and op.x == norm.out:
-            readers += op.weights
-        elif isinstance(op, ops.GatedMatMul | ops.Experts) and op.x == norm.out:
-            readers += (op.gate, up := op.up)
-        down = op.down if isinstance(op, ops.Experts) else op.weight if isinstance(op, ops.MatMulAdd) else down
-    tensors = [model.tensor(weight) for weight in (*readers, *([down] if down else []))]
-    if not all(tensor.name in rounded or "gate_inp" in tensor.name for tensor in tensors):
+    if not all((t := model.tensor(w)).name in rounded or stays_exact(t) for op in block for w in weights_of(op)):
         return {}, {}
+    for op in block:
+        if isinstance(op, ops.MatMul | ops.Dot) and op.x == norm.out:
+            readers += weights_of(op)
+        elif isinstance(op, ops.GatedMatMul | ops.Experts) and op.x == norm.out:
+            readers += (op.gate, op.up)
     matrices = [(w, m) for w in readers if model.tensor(w).name in rounded for m in range(model.tensor(w).n_matrices)]
-    sizes = _column_sizes(model, matrices)[None]
-    columns = {model.tensor(weight).name: np.reciprocal(sizes) for weight in readers} | {
-        model.tensor(norm.gain).name: sizes
-    }
-    if not (up and down):
-        return columns, {}
-    sizes = np.stack([_column_sizes(model, [(down, m)]) for m in range(model.tensor(down).n_matrices)])
-    return columns | {model.tensor(down).name: np.reciprocal(sizes)}, {model.tensor(up).name: sizes}
+    sizes, rows = _column_sizes(model, matrices)[None], dict[str, Floats]()
+    columns = {model.tensor(weight).name: np.reciprocal(sizes) for weight in readers}
+    columns[model.tensor(norm.gain).name] = sizes
+    for up, down in _ups_and_downs(block):
+        sizes = np.stack([_column_sizes(model, [(down, m)]) for m in range(model.tensor(down).n_matrices)])
+        columns[model.tensor(down).name], rows[model.tensor(up).name] = np.reciprocal(sizes), sizes
+    return columns, rows
+
+
+def _ups_and_downs(block: Block) -> Iterator[tuple[Weight, Weight]]:
+    """A factor on a neuron passes through a gate, but not through a norm."""
+    ups: dict[Buffer, Weight] = {}
+    for op in block:
+        match op:
+            case ops.Experts():
+                yield op.up, op.down
+            case ops.GatedMatMul():
+                ups[op.out] = op.up
+            case ops.RmsNorm():
+                ups.pop(op.x, None)
+            case ops.MatMulAdd(x=x, weight=down) | ops.MatMul(x=x, weights=(down,)) if x in ups:
+                yield ups[x], down
 
 
 def _column_sizes(model: FloatModel, matrices: Sequence[tuple[Weight, int]]) -> Floats:

@@ -31,11 +31,12 @@ class FloatModel:
         self.file, self._tensors = file, list(file.tensors.values())
         numbered = copy.copy(file)  # So that a weight's unit tells its tensor.
         numbered.places = {name: Place(index) for index, name in enumerate(file.tensors)}
-        embed, angles, *body, norm, head = build_program(numbered, context=1).ops
-        assert isinstance(embed, ops.Embed) and isinstance(angles, ops.RopeAngles) and isinstance(head, ops.Logits)
-        self.embed, self.angles, self.final_norm, self.head = embed, angles, norm, head
+        embed, *body, norm, head = build_program(numbered, context=1).ops
+        assert isinstance(embed, ops.Embed) and isinstance(head, ops.Logits)
+        self.embed, self.final_norm, self.head = embed, norm, head
+        self.angles = {op.out.name: op for op in body if isinstance(op, ops.RopeAngles)}
         self.residual = embed.out.name
-        body = [op for op in body if not isinstance(op, ops.DropUnscored)]
+        body = [op for op in body if not isinstance(op, ops.DropUnscored | ops.RopeAngles)]
         starts = [i for i, op in enumerate(body) if isinstance(op, ops.RmsNorm) and op.x == embed.out]
         self.blocks: list[Block] = [tuple(body[a:b]) for a, b in zip(starts, [*starts[1:], None], strict=True)]
         self._cache: OrderedDict[tuple[int, int], Floats] = OrderedDict()

@@ -21,7 +21,7 @@ def batches(tokens: Tokens) -> list[slice]:
 
 
 def setting_for(model: FloatModel, tokens: Tokens) -> Setting:
-    return Setting(model.matrix, tokens.shape[1], model.angles.frequencies)
+    return Setting(model.matrix, tokens.shape[1], model.angles)
 
 
 def embed(model: FloatModel, tokens: Tokens) -> Floats:

@@ -39,9 +39,10 @@ class Clustering:
     """
 
     def __init__(self, source: ModelFile, fmt: WeightFormat | None, fit_bytes: int | None, is_calibrated: bool) -> None:
-        if any(name.endswith("ffn_down.bias") for name in source.tensors):
+        if any(".ffn_" in name and name.endswith((".bias", ".scale")) for name in source.tensors):
             raise SmolError(
-                "This model's feed-forward layers have biases, which neuron clusters lack. Leave out --neuron-clusters."
+                "This model's feed-forward layers have biases or scales, which neuron clusters lack. "
+                "Leave out --neuron-clusters."
             )
         config, fmt = decoder_config(source.metadata), fmt or FORMATS[format_name(DEFAULT_TYPE)]
         n_weights = sum(tensor.n_weights for tensor in source.tensors.values())

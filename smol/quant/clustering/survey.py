@@ -11,9 +11,9 @@ from smol.formats.spec import Floats
 from smol.models.clusters import N_RATES, N_THRESHOLDS
 from smol.program import EXACT_SLOTS
 from smol.quant.calibrated import passes
+from smol.quant.calibrated.activations import activate
 from smol.quant.calibrated.float_model import Block, FloatModel, Tokens
 from smol.quant.calibrated.logits import probe_gradient
-from smol.quant.calibrated.operations import activate
 from smol.quant.calibrated.workers import Workers
 from smol.quant.clustering.grouping import PADDING, Neurons
 from smol.quant.clustering.predictor import Predictor, fit_predictor

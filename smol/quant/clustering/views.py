@@ -11,6 +11,7 @@ from smol.formats.model_file import ModelFile, Place, Tensor
 from smol.formats.registry import F32
 from smol.formats.spec import Bytes, FloatFormat, Floats, WeightFormat, round_up
 from smol.models.clusters import PREDICTOR, PREDICTOR_BIAS
+from smol.models.registry import decoder_config
 from smol.quant.calibrated.float_model import read_finite
 from smol.quant.calibrated.overlay import Overlay, RowReader
 from smol.quant.clustering.grouping import PADDING, Neurons
@@ -94,7 +95,8 @@ class StackedModel(ModelFile):
 
     def _add_predictor(self, prefix: str, layer: Layer, fmt: WeightFormat) -> None:
         # Calibration moves factors into the norm before the predictor.
-        old, new = (m.read_floats(m.tensors[prefix + "norm.weight"])[0] for m in (self._source, self._dense))
+        norm = prefix.removesuffix("ffn_") + decoder_config(self.metadata).ffn_norm + ".weight"
+        old, new = (m.read_floats(m.tensors[norm])[0] for m in (self._source, self._dense))
         weights = layer.predictor.weights * np.divide(old, new, out=np.ones_like(old), where=new != 0)
         self._add_floats(prefix + PREDICTOR, weights.reshape(-1, len(old)), fmt)
         self._add_floats(prefix + PREDICTOR_BIAS, layer.predictor.bias.ravel(), F32)

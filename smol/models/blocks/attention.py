@@ -1,0 +1,44 @@
+"""Attention, with its optional norms, rotation, window and gate."""
+
+from smol import program as op
+from smol.models.blocks.layers import LayerBuilder
+from smol.program import Activation, Buffer
+
+
+def add_attention(builder: LayerBuilder, layer: int, angles: Buffer | None) -> None:
+    config, prefix, head_dim = builder.config, f"blk.{layer}.attn_", builder.config.head_dim
+    q = builder.buffer("q", config.n_heads * head_dim)
+    k = builder.buffer("k", config.n_kv_heads * head_dim)
+    v = builder.buffer("v", k.width)
+    attended = builder.buffer("attended", q.width)
+    q_and_gate = builder.buffer("q_and_gate", 2 * q.width) if config.gated_attention else None
+    _project(builder, prefix, {prefix + "q": q_and_gate or q, prefix + "k": k, prefix + "v": v})
+    if q_and_gate:
+        builder.ops.append(op.Slice(q, q_and_gate, 0, head_dim, 2 * head_dim))
+    for part in (q, k):
+        if config.qk_norm:
+            builder.norm(f"{prefix}{part.name}_norm", part, head_dim if config.qk_norm == "head" else 0)
+        if angles:
+            builder.ops.append(op.Rope(part, angles, head_dim, config.rope_halves))
+    cache = layer - sum(config.recurrent_layers[:layer])
+    builder.ops.append(op.Attention(attended, q, k, v, cache, head_dim, config.attention_scale, config.windows[layer]))
+    if q_and_gate:
+        gate = builder.buffer("gate", q.width)
+        builder.ops.append(op.Slice(gate, q_and_gate, head_dim, head_dim, 2 * head_dim))
+        builder.ops.append(op.Multiply(attended, gate, Activation.SIGMOID))
+    if config.inner_norms:
+        builder.norm(prefix + "sub_norm", attended)
+    outer_norm = f"blk.{layer}.post_attention_norm" if config.outer_norms else None
+    builder.add_to_residual(prefix + "output", attended, outer_norm)
+
+
+def _project(builder: LayerBuilder, prefix: str, outs: dict[str, Buffer]) -> None:
+    if not builder.has(prefix + "qkv.weight"):
+        builder.project(outs, builder.normed)
+        return
+    fused = builder.buffer("qkv", sum(out.width for out in outs.values()))
+    builder.project({prefix + "qkv": fused}, builder.normed)
+    builder.split(fused, *outs.values())
+    if not builder.has(prefix + "qkv.bias"):
+        for name, out in outs.items():
+            builder.bias(name, out)

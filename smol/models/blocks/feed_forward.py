@@ -1,0 +1,70 @@
+"""Gated feed-forward blocks: dense, or a mixture of experts."""
+
+from smol import program as op
+from smol.models.blocks.layers import LayerBuilder
+from smol.models.decoder_config import Mixture
+from smol.program import Activation, Buffer
+
+
+def add_feed_forward(builder: LayerBuilder, layer: int) -> None:
+    config, prefix = builder.config, f"blk.{layer}.ffn_"
+    hidden = builder.buffer("hidden", config.ffn_dim)
+    _add_gated(builder, prefix + "gate", prefix + "up", hidden)
+    if config.inner_norms:
+        builder.norm(prefix + "sub_norm", hidden)
+    builder.add_to_residual(prefix + "down", hidden, f"blk.{layer}.post_ffw_norm" if config.outer_norms else None)
+
+
+def add_experts(builder: LayerBuilder, layer: int, mixture: Mixture) -> None:
+    prefix, bias_name = f"blk.{layer}.ffn_", f"blk.{layer}.exp_probs_b.bias"
+    n, k, width, dim = mixture.count, mixture.used, mixture.width, builder.config.dim
+    if mixture.shared_width:
+        with builder.scope():
+            _add_shared_expert(builder, prefix, mixture)
+    logits, route = builder.buffer("router_logits", n), builder.buffer("route", 2 * k)
+    builder.ops += [
+        op.MatMul((logits,), builder.normed, (builder.weight(prefix + "gate_inp.weight", n, dim),)),
+        op.Route(
+            out=route,
+            logits=logits,
+            scoring=mixture.scoring,
+            normalized=mixture.normalized,
+            bias=builder.weight(bias_name, n) if builder.has(bias_name) else None,
+            n_groups=mixture.n_groups,
+            n_groups_used=mixture.n_groups_used,
+        ),
+        op.Experts(
+            out=builder.x,
+            x=builder.normed,
+            route=route,
+            hidden=builder.buffer("hidden", k * width),
+            results=builder.buffer("results", k * dim),
+            gate=builder.weight(prefix + "gate_exps.weight", n, width, dim),
+            up=builder.weight(prefix + "up_exps.weight", n, width, dim),
+            down=builder.weight(prefix + "down_exps.weight", n, dim, width),
+            n_experts=n,
+            scale=builder.config.residual_scale * mixture.scale,
+            activation=builder.config.activation,
+        ),
+    ]
+
+
+def _add_shared_expert(builder: LayerBuilder, prefix: str, mixture: Mixture) -> None:
+    # llama.cpp's converter may count several shared experts twice in the keys, so the tensor decides.
+    hidden = builder.buffer("shared_hidden", builder.n_rows(prefix + "gate_shexp.weight") or mixture.shared_width)
+    _add_gated(builder, prefix + "gate_shexp", prefix + "up_shexp", hidden)
+    if mixture.shared_gate:
+        gate = builder.buffer("shared_gate", 1)
+        vector = builder.weight(prefix + "gate_inp_shexp.weight", builder.config.dim)
+        builder.ops += [op.Dot(gate, builder.normed, vector), op.Multiply(hidden, gate, Activation.SIGMOID)]
+    builder.add_to_residual(prefix + "down_shexp", hidden)
+
+
+def _add_gated(builder: LayerBuilder, gate: str, up: str, out: Buffer) -> None:
+    x, activation = builder.normed, builder.config.activation
+    if builder.is_bare(gate) and builder.is_bare(up):
+        gate_weight, up_weight = (builder.weight(name + ".weight", out.width, x.width) for name in (gate, up))
+        builder.ops.append(op.GatedMatMul(out, x, gate_weight, up_weight, activation))
+    else:
+        builder.project({gate: (gates := builder.buffer("gate", out.width)), up: out}, x)
+        builder.ops.append(op.Multiply(out, gates, activation))

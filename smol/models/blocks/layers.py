@@ -1,0 +1,74 @@
+"""What all blocks share: the residual stream, norms, and matrices with the biases and scales that they may have."""
+
+import math
+from collections.abc import Mapping
+
+from smol import program as op
+from smol.errors import SmolError
+from smol.formats.model_file import ModelFile
+from smol.models.builder import ProgramBuilder
+from smol.models.decoder_config import DecoderConfig
+from smol.program import Buffer
+
+
+class LayerBuilder(ProgramBuilder):
+    """A block reads `normed` and adds to `x`. Tensors are named without their ".weight"."""
+
+    def __init__(self, model: ModelFile, config: DecoderConfig) -> None:
+        super().__init__(model)
+        self.config = config
+        self.x = self.buffer("residual", config.dim)
+        self.normed = self.buffer("normed", config.dim)
+
+    def start_block(self, norm: str) -> None:
+        self.ops.append(
+            op.RmsNorm(self.normed, self.x, self.weight(norm + ".weight", self.x.width), self.config.norm_eps)
+        )
+
+    def norm(self, name: str, x: Buffer, run: int = 0) -> None:
+        """In place, over each `run` floats or over all."""
+        self.ops.append(op.RmsNorm(x, x, self.weight(name + ".weight", run or x.width), self.config.norm_eps))
+
+    def project(self, outs: Mapping[str, Buffer], x: Buffer) -> None:
+        """Up to three matrices."""
+        weights = tuple(self.weight(name + ".weight", out.width, x.width) for name, out in outs.items())
+        self.ops.append(op.MatMul(tuple(outs.values()), x, weights))
+        for name, out in outs.items():
+            if (scale := self._scale(name)) != 1:
+                self.ops.append(op.Slice(out, out, 0, scale=scale))
+            self.bias(name, out)
+
+    def is_bare(self, name: str) -> bool:
+        """Whether a matrix has neither a bias nor a scale."""
+        return not (self.has(name + ".bias") or self.has(name + ".scale"))
+
+    def bias(self, name: str, out: Buffer, scale: float = 1.0) -> None:
+        if self.has(name + ".bias"):
+            self.ops.append(op.AddBias(out, self.weight(name + ".bias", out.width), scale))
+
+    def split(self, x: Buffer, *parts: Buffer) -> None:
+        start = 0
+        for part in parts:
+            self.ops.append(op.Slice(part, x, start))
+            start += part.width
+
+    def add_to_residual(self, name: str, x: Buffer, outer_norm: str | None = None) -> None:
+        scale = self.config.residual_scale
+        if outer_norm:
+            self.project({name: (branch := self.buffer("branch", self.x.width))}, x)
+            self.norm(outer_norm, branch)
+            self.ops.append(op.Add(self.x, branch, scale))
+        else:
+            weight = self.weight(name + ".weight", self.x.width, x.width)
+            self.ops.append(op.MatMulAdd(self.x, x, weight, scale * self._scale(name)))
+            self.bias(name, self.x, scale)
+
+    def _scale(self, name: str) -> float:
+        """Early BitNet files keep it apart from their ternary weights."""
+        if not self.has(name := name + ".scale"):
+            return 1.0
+        self.claim(name, 1)
+        scale = float(self.model.read_floats(self.model.tensors[name])[0, 0])
+        if not 0 < abs(scale) < math.inf:
+            raise SmolError(f"The model's tensor {name} is {scale}. Download or convert the model again.")
+        return scale

@@ -1,0 +1,82 @@
+"""Gemma 3: norms before and after each block, and between full layers, sliding ones with a RoPE of their own."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from smol.formats.metadata import Metadata
+from smol.models.architecture import Architecture, Edit, TensorNames
+from smol.models.checkpoint_config import CheckpointConfig
+from smol.models.checkpoint_keys import decoder_metadata, window_metadata
+from smol.models.decoder_config import WINDOW_KEY, DecoderConfig, read_decoder_config
+from smol.models.rope import SCALE_KEY, Rope
+from smol.models.settings import Settings, all_but_every
+from smol.models.tensor_names import DENSE, QK_NORMS
+
+_PERIOD, _ACTIVATION, _LAYERS_OF_27B = 6, "gelu_pytorch_tanh", 62
+# The larger models' config.json leaves out whatever equals these.
+_DEFAULTS = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "max_position_embeddings": 131072,
+    "rope_theta": 1e6,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+}
+_NAMES: TensorNames = {
+    **DENSE,
+    **QK_NORMS,
+    "post_attention_layernorm.weight": ("post_attention_norm.weight",),
+    "pre_feedforward_layernorm.weight": ("ffn_norm.weight",),
+    "post_feedforward_layernorm.weight": ("post_ffw_norm.weight",),
+}
+
+
+def _decoder_config(settings: Settings) -> DecoderConfig:
+    config = read_decoder_config(settings, activation=_ACTIVATION, window_period=_PERIOD)
+    settings.positive("rope.freq_base")  # Other tools' files have it under another name, so no default will do.
+    settings.refuse_unless(SCALE_KEY, 1)  # llama.cpp would apply it to the sliding layers too.
+    query_dim = config.dim // config.n_heads if config.n_layers == _LAYERS_OF_27B else config.head_dim
+    return replace(
+        config,
+        attention_scale=settings.number("attention.scale", 0) or max(query_dim, 1) ** -0.5,
+        embedding_scale=config.dim**0.5,
+        rope_halves=True,
+        window_rope=Rope(config.rope.width, settings.positive("rope.freq_base_swa", 10000)),
+        qk_norm="head",
+        outer_norms=True,
+    )
+
+
+def _metadata(config: CheckpointConfig) -> Metadata:
+    parameters = replace(config, values=config.section("rope_parameters"))
+    local = replace(config, values=parameters.section("sliding_attention"))
+    if (kind := local.text("rope_type", local.text("type", "default"))) != "default":
+        raise config.lacking(f"{kind!r} RoPE scaling in its sliding layers")
+    renamed = replace(config, values=config.values | {"hidden_act": config.text("hidden_activation", _ACTIVATION)})
+    return Metadata(
+        {
+            **decoder_metadata(renamed, usual=_ACTIVATION),
+            **window_metadata(config, all_but_every(config.count("sliding_window_pattern", _PERIOD), config.n_layers)),
+            "rope.freq_base_swa": np.float32(local.number("rope_theta", config.number("rope_local_base_freq", 10000))),
+        }
+    )
+
+
+def _edits(decoder: DecoderConfig, config: CheckpointConfig) -> dict[str, Edit]:
+    """Gains are stored less 1. llama.cpp infers the scale of attention, so any other goes into the queries' gain."""
+    edits = {name: Edit(values=lambda gain: gain + 1) for (name,) in _NAMES.values() if name.endswith("norm.weight")}
+    factor = np.float32(config.number("query_pre_attn_scalar", 256) ** -0.5 / decoder.attention_scale)
+    return edits | {"attn_q_norm.weight": Edit(values=lambda gain: (gain + 1) * factor)}
+
+
+FAMILIES = (
+    Architecture(
+        "gemma3", _decoder_config, {"gemma3_text": _DEFAULTS}, _metadata, _NAMES, _edits, stock_keys=(WINDOW_KEY,)
+    ),
+)
