@@ -18,7 +18,10 @@ MAX_CLUSTERS = 1024  # In a layer.
 MAX_RESCORED_TILES = 512
 MAX_TAPS = 8
 MAX_DELTA_DIM = 256
+PAGE_SLOTS = 16  # The KV cache is saved and restored this many slots at a time.
 TILE_GAP_BYTES = 224 << 10  # Tiles of exact rows that are no further apart share a read.
+
+_STATE_STRIP = 64  # A delta head's columns are padded to a multiple of this.
 
 
 class Activation(IntEnum):
@@ -396,16 +399,16 @@ Op = (
     | Route
     | Experts
     | Clusters
-    | DropUnscored
-    | Logits
-    | RescoredLogits
-    | States
     | Add
     | Multiply
     | Dot
     | Slice
     | Convolve
     | GatedDelta
+    | DropUnscored
+    | Logits
+    | RescoredLogits
+    | States
 )
 
 
@@ -441,6 +444,9 @@ class Program:
     n_vocab: int  # Rows of the head, which may be more than the tokenizer has tokens.
     paging: Paging | None = None
     emulated_bytes_per_s: float = 0  # If not 0, reads are slowed to this.
+    # These two matter only with recurrent operations. docs/recurrence.md has the design.
+    log_slots: int = 64  # How many slots may follow the state. No tree can be larger.
+    n_snapshots: int = 2  # Earlier copies of the state, to go back to.
 
 
 def weights_of(op: Op) -> Iterator[Weight]:
@@ -495,6 +501,25 @@ def cached_groups(program: Program) -> list[range]:
     """The units of each layer whose weights are read on demand, and share its cells."""
     experts = [range(op.gate.unit, op.gate.unit + op.n_experts) for op in expert_layers(program)]
     return experts + [op.units for op in predicted_layers(program)]
+
+
+def recurrent_ops(program: Program) -> list[Convolve | GatedDelta]:
+    return [op for op in program.ops if isinstance(op, Convolve | GatedDelta)]
+
+
+def state_floats(op: Convolve | GatedDelta) -> int:
+    if isinstance(op, Convolve):
+        return (op.taps.cols - 1) * op.x.width
+    return op.alpha.width * op.key_dim * -(-op.out.width // op.alpha.width // _STATE_STRIP) * _STATE_STRIP
+
+
+def log_floats(op: Convolve | GatedDelta) -> int:
+    """What is kept of a slot, to bring it into the state later: its x, or its keys, corrections and decays."""
+    return op.x.width if isinstance(op, Convolve) else op.n_key_heads * op.key_dim + op.out.width + op.alpha.width
+
+
+def most_tree_slots(program: Program) -> int:
+    return min(program.log_slots, program.context) if recurrent_ops(program) else program.context
 
 
 def min_shares(program: Program) -> list[float]:

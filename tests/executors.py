@@ -12,6 +12,7 @@ from smol.devices.link import Link
 from smol.devices.local import usable_isas
 from smol.devices.pipe import Pipe
 from smol.engine.native_executor import NativeExecutor
+from smol.engine.rewinding import with_rewinds
 from smol.kernels.build import native_executor
 
 
@@ -81,7 +82,7 @@ def open_executor(executor_kind):
     with ExitStack() as stack:
 
         def open_one(path, program, threads=1):
-            executor = executor_kind.open(path, program, threads)
+            executor = with_rewinds(executor_kind.open(path, program, threads))
             stack.callback(executor.close)
             return executor
 

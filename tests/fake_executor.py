@@ -50,6 +50,9 @@ class FakeExecutor(Executor):
     def load_draft(self, path, program):
         raise NotImplementedError
 
+    def memory(self):
+        raise NotImplementedError
+
     def keep(self, slot):
         del self.cache[slot + 1 :]
 

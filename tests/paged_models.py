@@ -25,11 +25,15 @@ def whole_program(packed, sparsity=0):
     return replace(build_program(packed, CONTEXT, sparsity=sparsity), batch=BATCH)
 
 
-def paged_program(packed, share, *, route_bias=0, sparsity=0, piece_bytes=6000, **changes):
+def paged_program(packed, share, *, sparsity=0, **options):
+    return paged(whole_program(packed, sparsity), share, **options)
+
+
+def paged(program, share, *, route_bias=0, piece_bytes=6000, **changes):
     """When the context is full and a whole batch runs, there is still room for `share` of the weights."""
-    program = cut_into_pieces(whole_program(packed, sparsity), piece_bytes)
+    program = cut_into_pieces(program, piece_bytes)
     program = with_skipping(program, route_bias) if route_bias else program
-    lent_bytes = footprint.kv_bytes(program, CONTEXT) + footprint.buffer_bytes(program, BATCH)
+    lent_bytes = footprint.most_working_bytes(program)
     cells = cells_by_worth(program)
     paging = Paging(
         cells=tuple(cells if share else ()),

@@ -6,7 +6,7 @@ import pytest
 
 from smol.kernels.build import native_executor
 from smol.options import MIN_FLASH_BYTES_PER_S
-from smol.program import expert_layers, predicted_layers
+from smol.program import Activation, expert_layers, predicted_layers
 from tests.clustered_models import ClusteredModel
 from tests.fuzzing.conversation import Fault, feed
 from tests.fuzzing.frames import SYNC, load
@@ -64,7 +64,7 @@ def test_clusters_that_reach_outside_their_units_or_buffers(tmp_path):
     dense = replace(op, scouts=None, bias=None)
     assert refusal(packed, with_op(program, op, dense)) is None
     for spoilt in (
-        replace(op, activation=2),
+        replace(op, activation=len(Activation)),
         replace(op, n_clusters=0),
         replace(op, per_unit=2),
         replace(op, bias=None),

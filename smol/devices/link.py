@@ -41,6 +41,11 @@ class Request(IntEnum):
     GLIMPSE = 21
     THIN_OUT = 22
     SCORE_ROWS = 23
+    HELD_UNITS = 24
+    READ_PAGE = 25
+    WRITE_PAGE = 26
+    COPY_STATE = 27
+    RESUME = 28
 
 
 class _Reply(IntEnum):

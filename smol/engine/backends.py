@@ -5,13 +5,14 @@ from pathlib import Path, PurePath
 from smol.devices.machine import Machine
 from smol.engine.executor import Executor
 from smol.engine.native_executor import NativeExecutor
+from smol.engine.rewinding import with_rewinds
 from smol.program import Program
 from smol.reporter import Reporter
 
 
 def open_executor(machine: Machine, path: PurePath, program: Program, threads: int, reporter: Reporter) -> Executor:
     if machine.is_native:
-        return NativeExecutor(machine.link(threads), path, program, threads)
+        return with_rewinds(NativeExecutor(machine.link(threads), path, program, threads))
     from smol.engine.numba_executor import NumbaExecutor
 
-    return NumbaExecutor(Path(path), program, threads, reporter)
+    return with_rewinds(NumbaExecutor(Path(path), program, threads, reporter))

@@ -8,7 +8,9 @@ from pathlib import PurePath
 import numpy as np
 from numpy.typing import NDArray
 
-from smol.program import Buffer, Program
+from smol.program import Buffer, Program, expert_layers
+
+STATE_PAGE = -1  # The recurrent state. Its snapshots are the pages below.
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,13 @@ class Step:
     k: int = 1  # How many of the best logits to return. 0 returns whole rows.
     ids: Sequence[int] = ()  # Tokens whose logits are wanted in any case.
     temperature: float = 1.0  # Above 0. Affects `log_sum_exp` alone.
+    settled: int | None = None  # How many slots no later token is expected to branch off. It changes no result.
+
+    @property
+    def n_settled(self) -> int:
+        if self.settled is not None:
+            return self.settled
+        return self.start + len(self.tokens) if self.parents is None else self.start
 
     @property
     def parent_slots(self) -> Sequence[int]:
@@ -84,6 +93,35 @@ class OpenPass(ABC):
         """Run the head on n rows, once all other operations have run."""
 
 
+class Memory(ABC):
+    """What an executor remembers of its tokens, as opaque pages. Page p from 0 on holds PAGE_SLOTS slots' KV.
+
+    The bytes suit any executor of the same build, instruction set, model and KV type, whatever its budget or context.
+    """
+
+    kv_page_bytes: int
+    state_bytes: int
+
+    @abstractmethod
+    def read(self, page: int, offset: int, size: int) -> bytes | bytearray: ...
+
+    @abstractmethod
+    def write(self, page: int, offset: int, data: bytes | memoryview) -> None:
+        """The slots from that page on count as empty until `resume`."""
+
+    @abstractmethod
+    def copy_state(self, page: int, source: int | None) -> None:
+        """Without a source, it becomes the state before the first token."""
+
+    @abstractmethod
+    def resume(self, tokens: Sequence[int]) -> None:
+        """Take the first slots, and the state, to be those of a chain of these tokens."""
+
+    def states(self) -> dict[int, int]:
+        """The pages that are known to hold a state, by the number of slots that it has taken in."""
+        return {}
+
+
 class Executor(ABC):
     """A loaded program. Failures, a logit that is not finite among them, raise SmolError."""
 
@@ -115,6 +153,9 @@ class Executor(ABC):
         """
 
     @abstractmethod
+    def memory(self) -> Memory: ...
+
+    @abstractmethod
     def peak_ram_bytes(self) -> int:
         """The most memory that the executor's process has held, as the system reports it."""
 
@@ -130,6 +171,49 @@ class Executor(ABC):
         """How often a router has chosen each unit. Empty, unless the program is paged."""
         return ()
 
+    def held_units(self) -> Sequence[bool]:
+        """Whether each unit is in RAM now."""
+        return [True] * len(self.program.units)
+
+    def cached_experts(self) -> list[list[bool]]:
+        """For each layer of experts, whether each is in RAM now. Empty for a dense model."""
+        layers = expert_layers(self.program)
+        held = self.held_units() if layers else ()
+        return [list(held[op.gate.unit : op.gate.unit + op.n_experts]) for op in layers]
+
     @abstractmethod
     def close(self) -> None:
         """Free everything. Safe to call twice."""
+
+
+class WrappedExecutor(Executor):
+    """Passes on whatever is not about steps."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self.backend, self.isa = executor.backend, executor.isa
+        self.threads, self.program = executor.threads, executor.program
+
+    def load_draft(self, path: PurePath, program: Program) -> Executor:
+        return self._executor.load_draft(path, program)
+
+    def memory(self) -> Memory:
+        return self._executor.memory()
+
+    def peak_ram_bytes(self) -> int:
+        return self._executor.peak_ram_bytes()
+
+    def interpreter_ram_bytes(self) -> int:
+        return self._executor.interpreter_ram_bytes()
+
+    def traffic(self) -> Traffic:
+        return self._executor.traffic()
+
+    def usage(self) -> Sequence[float]:
+        return self._executor.usage()
+
+    def held_units(self) -> Sequence[bool]:
+        return self._executor.held_units()
+
+    def close(self) -> None:
+        self._executor.close()

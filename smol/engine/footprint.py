@@ -7,10 +7,14 @@ from smol.program import (
     Attention,
     Clusters,
     Experts,
+    GatedDelta,
     Op,
     Program,
     Weight,
     is_vector,
+    log_floats,
+    recurrent_ops,
+    state_floats,
     vector_units,
     weights_of,
 )
@@ -46,6 +50,19 @@ def kv_bytes(program: Program, n_slots: int) -> int:
     return round_up(slots * kv_bytes_per_token(program), PAGE_BYTES)
 
 
+def state_bytes(program: Program) -> int:
+    """Of one copy of the recurrent state."""
+    return 4 * sum(map(state_floats, recurrent_ops(program)))
+
+
+def all_states_bytes(program: Program) -> int:
+    return (1 + program.n_snapshots) * state_bytes(program)
+
+
+def log_bytes_per_token(program: Program) -> int:
+    return 4 * sum(map(log_floats, recurrent_ops(program)))
+
+
 def buffer_bytes(program: Program, n_tokens: int) -> int:
     """What a pass over so many tokens works in, if all are scored."""
     n_chunks = max(_n_chunks(op, weight) for op in program.ops for weight in weights_of(op) if not is_vector(weight))
@@ -55,15 +72,18 @@ def buffer_bytes(program: Program, n_tokens: int) -> int:
 
 
 def most_working_bytes(program: Program) -> int:
-    """The KV cache when it is full, and the buffers of a whole batch."""
-    return kv_bytes(program, program.context) + buffer_bytes(program, program.batch)
+    """The KV cache and the log when they are full, and the buffers of a whole batch."""
+    log_bytes = round_up(program.log_slots * log_bytes_per_token(program), PAGE_BYTES)
+    return kv_bytes(program, program.context) + buffer_bytes(program, program.batch) + log_bytes
 
 
 def overhead_bytes(program: Program, threads: int) -> int:
-    """All that is neither weights, the KV cache nor buffers."""
+    """All that is neither weights, the KV cache nor buffers. It includes the recurrent state and its snapshots."""
     n_uses = program.batch * max(map(_most_uses, program.ops))
+    deltas = (op for op in program.ops if isinstance(op, GatedDelta))
     per_thread = _THREAD_BYTES + 256 * program.batch + 20 * program.context + _lookup_table_bytes(program)
-    tables = _OP_BYTES * len(program.ops) + _UNIT_BYTES * len(program.units) + 12 * n_uses
+    per_thread += max((4 * state_floats(op) // op.alpha.width for op in deltas), default=0)  # A head on a branch.
+    tables = _OP_BYTES * len(program.ops) + _UNIT_BYTES * len(program.units) + 12 * n_uses + all_states_bytes(program)
     return _PROCESS_BYTES + threads * per_thread + tables + 4 * program.n_vocab + 32 * program.context
 
 

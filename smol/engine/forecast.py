@@ -55,8 +55,9 @@ class Forecast:
 
 
 def bytes_per_token(program: Program, n_tokens: int) -> int:
-    """What one token of a resident program meets: its weights, and the KV cache."""
+    """What one token of a resident program meets: its weights, the KV cache and the recurrent state."""
     total = footprint.weight_bytes(program) + footprint.kv_bytes_per_token(program) * n_tokens
+    total += footprint.state_bytes(program)
     head, looked_up = program.ops[-1], set(exact_units(program))
     if isinstance(head, RescoredLogits):
         total += head.usual_tiles * matrix_bytes(head.exact, TILE_ROWS)
@@ -78,6 +79,8 @@ def forecast(program: Program, threads: int, n_tokens: int, flash: FlashSpeeds, 
     compute_seconds = bytes_per_token(program, n_tokens) / bytes_per_s
     layers, paging = expert_layers(program) or predicted_layers(program), program.paging
     memory = {"executor": footprint.overhead_bytes(program, threads), "KV cache": footprint.kv_bytes(program, n_tokens)}
+    if states_bytes := footprint.all_states_bytes(program):
+        memory |= {"executor": memory["executor"] - states_bytes, "recurrent state": states_bytes}
     if paging is None:
         memory |= {"buffers": footprint.buffer_bytes(program, program.batch)}
         exact_bytes = sum(program.units[unit].size_bytes for unit in exact_units(program))

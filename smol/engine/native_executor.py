@@ -10,12 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from smol.devices.link import Link, Request
-from smol.engine.executor import Executor, OpenPass, Scores, Step, Traffic
-from smol.engine.protocol import decode_scores, encode_model, encode_step, encode_tokens, encode_wanted, ints
+from smol.engine import footprint
+from smol.engine.executor import Executor, Memory, OpenPass, Scores, Step, Traffic
+from smol.engine.protocol import decode_scores, encode_model, encode_open_pass, encode_step, encode_wanted, ints
+from smol.engine.rewinding import with_rewinds
 from smol.engine.step_checks import check_greedy, check_slot, check_step, not_finite_error
-from smol.program import Buffer, Program
+from smol.program import PAGE_SLOTS, Buffer, Program
 
 _TARGET, _DRAFT = ints(0), ints(1)  # Which of the process's models a request is for.
+_WRITE_BYTES = 256 << 10  # The executor holds a whole request in memory.
 
 
 class NativeExecutor(Executor):
@@ -37,12 +40,12 @@ class NativeExecutor(Executor):
 
     def open_pass(self, step: Step) -> OpenPass:
         check_step(step, self.program, len(self._positions))
-        self._run(Request.OPEN_PASS, encode_tokens(step), step.start)
+        self._run(Request.OPEN_PASS, encode_open_pass(step), step.start)
         self._fill(step.parent_slots)
         return _NativePass(self, step.start)
 
     def load_draft(self, path: PurePath, program: Program) -> Executor:
-        return NativeExecutor(self.link, path, program, self.threads, _DRAFT)
+        return with_rewinds(NativeExecutor(self.link, path, program, self.threads, _DRAFT))
 
     def keep(self, slot: int) -> None:
         check_slot(slot, len(self._positions))
@@ -58,6 +61,9 @@ class NativeExecutor(Executor):
         self._fill(range(start - 1, start - 1 + len(tokens)))
         return tokens
 
+    def memory(self) -> Memory:
+        return _NativeMemory(self)
+
     def peak_ram_bytes(self) -> int:
         return int.from_bytes(self.link.call(Request.PEAK_RAM), "little")
 
@@ -68,6 +74,11 @@ class NativeExecutor(Executor):
     def usage(self) -> Sequence[float]:
         data = self.link.call(Request.USAGE, self._model) if self.program.paging else b""
         return [count for (count,) in struct.iter_unpack("<f", data)]
+
+    def held_units(self) -> Sequence[bool]:
+        if not self.program.paging:
+            return super().held_units()
+        return [bool(is_held) for is_held in self.link.call(Request.HELD_UNITS, self._model)]
 
     def close(self) -> None:
         self.link.close()
@@ -83,6 +94,29 @@ class NativeExecutor(Executor):
     def _fill(self, parents: Sequence[int]) -> None:
         for parent in parents:
             self._positions.append(self._positions[parent] + 1 if parent >= 0 else 0)
+
+
+class _NativeMemory(Memory):
+    def __init__(self, executor: NativeExecutor) -> None:
+        self._executor = executor
+        self.kv_page_bytes = PAGE_SLOTS * footprint.kv_bytes_per_token(executor.program)
+        self.state_bytes = footprint.state_bytes(executor.program)
+
+    def read(self, page: int, offset: int, size: int) -> bytearray:
+        return self._executor._run(Request.READ_PAGE, ints(page, offset, size))
+
+    def write(self, page: int, offset: int, data: bytes | memoryview) -> None:
+        for at in range(0, len(data), _WRITE_BYTES):
+            part = data[at : at + _WRITE_BYTES]
+            payload = b"".join((ints(page, offset + at, len(part)), part, bytes(-len(part) % 4)))
+            self._executor._run(Request.WRITE_PAGE, payload, page * PAGE_SLOTS if page >= 0 else None)
+
+    def copy_state(self, page: int, source: int | None) -> None:
+        self._executor._run(Request.COPY_STATE, ints(page, source or 0))
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        self._executor._run(Request.RESUME, ints(len(tokens)), len(tokens))
+        self._executor._positions = list(range(len(tokens)))
 
 
 class _NativePass(OpenPass):

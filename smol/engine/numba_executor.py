@@ -10,8 +10,9 @@ import numpy as np
 import psutil
 
 from smol.devices.local import ram_bytes
-from smol.engine.executor import Executor, OpenPass, Scores, Step, Traffic
-from smol.engine.footprint import kv_bytes_per_token, weight_bytes
+from smol.engine.executor import STATE_PAGE, Executor, Memory, OpenPass, Scores, Step, Traffic
+from smol.engine.footprint import kv_bytes_per_token, state_bytes, weight_bytes
+from smol.engine.rewinding import with_rewinds
 from smol.engine.scores import summarise
 from smol.engine.step_checks import check_greedy, check_slot, check_step, not_finite_error
 from smol.errors import SmolError
@@ -22,7 +23,7 @@ from smol.kernels.jit.compiler import host_isa
 from smol.kernels.jit.interpreter import Batch, Interpreter
 from smol.kernels.jit.paged_interpreter import PagedInterpreter
 from smol.kernels.jit.pager import Pager
-from smol.program import Buffer, Program
+from smol.program import PAGE_SLOTS, Buffer, Program
 from smol.reporter import SILENT, Reporter
 
 PACKED_TARGET = "scalar"  # On any CPU, the kernels read the layouts of this target, which x86's share.
@@ -70,7 +71,7 @@ class NumbaExecutor(Executor):
 
     def load_draft(self, path: PurePath, program: Program) -> Executor:
         self._draft = NumbaExecutor(Path(path), program, self.threads)
-        return self._draft
+        return with_rewinds(self._draft)
 
     def keep(self, slot: int) -> None:
         check_slot(slot, self._n_filled)
@@ -94,6 +95,9 @@ class NumbaExecutor(Executor):
                 break
         return made
 
+    def memory(self) -> Memory:
+        return _NumbaMemory(self)
+
     def peak_ram_bytes(self) -> int:
         """This includes Python and Numba themselves."""
         if sys.platform == "linux":
@@ -107,7 +111,7 @@ class NumbaExecutor(Executor):
 
     def interpreter_ram_bytes(self) -> int:
         program = self.program
-        resident_bytes = weight_bytes(program) + self._most_slots * kv_bytes_per_token(program)
+        resident_bytes = weight_bytes(program) + self._most_slots * kv_bytes_per_token(program) + state_bytes(program)
         draft_bytes = weight_bytes(self._draft.program) if self._draft else 0
         return max(0, self.peak_ram_bytes() - (self._pager.peak_bytes if self._pager else resident_bytes) - draft_bytes)
 
@@ -119,6 +123,9 @@ class NumbaExecutor(Executor):
 
     def usage(self) -> Sequence[float]:
         return self._pager.counts.tolist() if self._pager else ()
+
+    def held_units(self) -> Sequence[bool]:
+        return self._pager.held_units() if self._pager else super().held_units()
 
     def close(self) -> None:
         if self._draft:
@@ -147,7 +154,8 @@ class NumbaExecutor(Executor):
             batch = tokens[start - step.start :][: self.program.batch]
             n_later = end - start - len(batch)
             n_scored = min(max(step.n_scored - n_later, 0), len(batch))
-            interpreter.run(Batch(batch, start, n_scored, self._parents, self._positions))
+            n_settled = min(step.n_settled, start + len(batch))
+            interpreter.run(Batch(batch, start, n_scored, self._parents, self._positions, n_settled))
             yield from map(self._checked, interpreter.logits())
         self._n_filled = end
 
@@ -155,7 +163,8 @@ class NumbaExecutor(Executor):
         """All but the head, for one batch."""
         tokens = np.array(step.tokens, np.intp)
         self._begin(step)
-        self._open_interpreter().run(Batch(tokens, step.start, len(tokens), self._parents, self._positions))
+        n_settled = min(step.n_settled, step.start)
+        self._open_interpreter().run(Batch(tokens, step.start, len(tokens), self._parents, self._positions, n_settled))
         self._n_filled += len(tokens)
 
     def _begin(self, step: Step) -> None:
@@ -167,6 +176,43 @@ class NumbaExecutor(Executor):
         if not np.isfinite(logits).all():
             raise not_finite_error(self._path)
         return logits
+
+
+class _NumbaMemory(Memory):
+    def __init__(self, executor: NumbaExecutor) -> None:
+        self._executor = executor
+        self.kv_page_bytes, self.state_bytes = (sum(p.nbytes for p in self._parts(page)) for page in (0, STATE_PAGE))
+
+    def read(self, page: int, offset: int, size: int) -> bytes:
+        return b"".join(part.tobytes() for part in self._range(page, offset, size))
+
+    def write(self, page: int, offset: int, data: bytes | memoryview) -> None:
+        executor, source = self._executor, np.frombuffer(data, np.uint8)
+        if page >= 0:
+            executor._n_filled = min(executor._n_filled, page * PAGE_SLOTS)
+            executor._most_slots = max(executor._most_slots, (page + 1) * PAGE_SLOTS)
+            executor._open_interpreter().make_room(executor._most_slots, 1)
+        for part in self._range(page, offset, len(source)):
+            part[:], source = source[: len(part)], source[len(part) :]
+
+    def copy_state(self, page: int, source: int | None) -> None:
+        self._parts(page)[0][:] = 0 if source is None else self._parts(source)[0]
+
+    def resume(self, tokens: Sequence[int]) -> None:
+        executor = self._executor
+        executor._n_filled = min(executor._n_filled, len(tokens))
+        executor._link(0, range(-1, len(tokens) - 1))
+        executor._open_interpreter().recurrence.resume(len(tokens))
+        executor._n_filled = len(tokens)
+
+    def _parts(self, page: int) -> list[Bytes]:
+        interpreter = self._executor._open_interpreter()
+        return interpreter.kv_page(page) if page >= 0 else [interpreter.recurrence.state_copy(STATE_PAGE - page)]
+
+    def _range(self, page: int, offset: int, size: int) -> Iterator[Bytes]:
+        for part in self._parts(page):
+            yield part[max(0, offset) : max(0, offset + size)]
+            offset -= len(part)
 
 
 class _WholePass(OpenPass):

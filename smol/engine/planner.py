@@ -22,6 +22,7 @@ from smol.program import (
     exact_units,
     expert_layers,
     predicted_layers,
+    recurrent_ops,
     vector_units,
 )
 
@@ -32,6 +33,8 @@ _BATCHES = (512, 256, 128, 64, 32, 16, 8)
 _MIN_SLOTS, _LOSSY_SLOTS = 2, 5
 _EXACT_LAYERS_SHARE = 1 / 8
 _MAX_SLOTS_SHARE = 0.05  # Of the budget.
+_MIN_LOG_SLOTS, _MAX_LOG_SLOTS, _MAX_SNAPSHOTS = 16, 128, 8
+_SNAPSHOTS_SHARE, _LOG_SHARE = 0.1, 0.05  # Of the budget, where they take the weights' room.
 _HUGE_PAGE_BYTES = 2 << 20
 _GOLDEN_RATIO = 0.6180339887
 
@@ -46,6 +49,7 @@ class Budget:
 
 def min_ram_bytes(program: Program, threads: int) -> int:
     """The smallest budget that `fit` accepts, in whole tenths of a megabyte."""
+    program = _with_least_history(program)
     leanest = replace(cut_into_pieces(program, _READ_SIZES[0]), batch=min(_BATCHES[-1], program.context))
     paged = _fixed_bytes(leanest, threads, _MIN_SLOTS) + footprint.most_working_bytes(leanest)
     return round_up(min(paged, footprint.resident_bytes(program, threads)), 100_000)
@@ -53,6 +57,7 @@ def min_ram_bytes(program: Program, threads: int) -> int:
 
 def fit(program: Program, budget: Budget, flash: Callable[[], FlashSpeeds]) -> Program | None:
     """The program to run, or None if the budget is too small. `flash` is called only if weights must be paged."""
+    program = _with_history(program, budget) if recurrent_ops(program) else program
     if footprint.resident_bytes(program, budget.threads) <= budget.ram_bytes:
         return program
     if budget.ram_bytes < min_ram_bytes(program, budget.threads):
@@ -96,6 +101,25 @@ def with_skipping(program: Program, route_bias: float) -> Program:
     shares = {index: route_bias * (0.6 + 0.65 * math.sqrt(place / len(lossy))) for place, index in enumerate(lossy)}
     ops = (replace(op, min_share=shares.get(i, 0)) if isinstance(op, Route) else op for i, op in enumerate(program.ops))
     return replace(program, ops=tuple(ops))
+
+
+def _with_least_history(program: Program) -> Program:
+    return replace(program, log_slots=_MIN_LOG_SLOTS, n_snapshots=0) if recurrent_ops(program) else program
+
+
+def _with_history(program: Program, budget: Budget) -> Program:
+    """Snapshots spare a rewind its rereading, and a long log allows large trees. Neither is worth starting to page."""
+    least, state_bytes = _with_least_history(program), footprint.state_bytes(program)
+    spare_bytes = budget.ram_bytes - footprint.resident_bytes(least, budget.threads)
+    if spare_bytes >= 0:
+        for_snapshots, for_log = max(2 * state_bytes, footprint.weight_bytes(program) // 4), spare_bytes
+    else:
+        spare_bytes = max(0, budget.ram_bytes - min_ram_bytes(program, budget.threads))
+        for_snapshots, for_log = int(_SNAPSHOTS_SHARE * budget.ram_bytes), int(_LOG_SHARE * budget.ram_bytes)
+    n_snapshots = min(_MAX_SNAPSHOTS, min(spare_bytes, for_snapshots) // state_bytes)
+    for_log = max(0, min(for_log, spare_bytes - n_snapshots * state_bytes) - footprint.PAGE_BYTES)
+    log_slots = min(_MAX_LOG_SLOTS, _MIN_LOG_SLOTS + for_log // footprint.log_bytes_per_token(program))
+    return replace(program, log_slots=log_slots, n_snapshots=n_snapshots)
 
 
 def _page(pieces: Program, budget: Budget, n_slots: int, n_readers: int) -> Program | None:

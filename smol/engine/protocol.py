@@ -11,15 +11,9 @@ import numpy as np
 from smol.devices.link import encode_text
 from smol.engine.executor import Scores, Step
 from smol.formats.layouts import LAYOUTS
-from smol.program import Activation, Buffer, Op, Program, Weight
+from smol.program import Activation, Buffer, Op, Program, Scoring, Weight
 
 _OP_KINDS = {op_class: kind for kind, op_class in enumerate(get_args(Op))}
-_UNSENT = {
-    "RopeAngles": ("scale",),
-    "Rope": ("halves",),
-    "Attention": ("window",),
-    "Route": ("scoring", "normalized", "n_groups", "n_groups_used"),
-}
 _LAYOUT_IDS = {name: index for index, name in enumerate(LAYOUTS)}
 
 
@@ -31,7 +25,7 @@ def encode_model(path: PurePath, program: Program) -> bytes:
     parts = [
         encode_text(path),
         ints(program.batch, program.context, program.n_vocab, program.kv_type == "q8", program.scratch_width),
-        struct.pack("<f", program.emulated_bytes_per_s),
+        struct.pack("<f2i", program.emulated_bytes_per_s, program.log_slots, program.n_snapshots),
         _counted([struct.pack("<QQ", unit.offset_bytes, unit.size_bytes) for unit in program.units]),
         _encode_paging(program),
         _counted([_encode_op(op) for op in program.ops]),
@@ -40,10 +34,14 @@ def encode_model(path: PurePath, program: Program) -> bytes:
 
 
 def encode_step(step: Step, n_vocab: int) -> bytes:
-    return encode_tokens(step) + encode_wanted(step, n_vocab)
+    return _encode_tokens(step) + encode_wanted(step, n_vocab) + ints(step.n_settled)
 
 
-def encode_tokens(step: Step) -> bytes:
+def encode_open_pass(step: Step) -> bytes:
+    return _encode_tokens(step) + ints(min(step.n_settled, step.start))
+
+
+def _encode_tokens(step: Step) -> bytes:
     return ints(step.start, len(step.tokens), *step.tokens, *step.parent_slots, step.n_scored)
 
 
@@ -71,15 +69,13 @@ def _encode_op(op: Op) -> bytes:
     buffers, weights, counts, floats = [], [], [], []
     for field in fields(op):
         value = getattr(op, field.name)
-        if field.name in _UNSENT.get(type(op).__name__, ()) and value == field.default:
-            continue  # Any other value is sent, and refused.
         for item in value if isinstance(value, tuple) else (value,):
             if isinstance(item, Buffer):
                 buffers.append(ints(item.offset, item.width))
             elif isinstance(item, Weight):
                 shape = ints(item.type_id, item.rows, item.cols, item.piece_rows or item.rows)
                 weights.append(struct.pack("<iQi", item.unit, item.offset_bytes, _LAYOUT_IDS[item.layout]) + shape)
-            elif field.type in (int, Activation):
+            elif field.type in (int, bool, Activation, Scoring):
                 counts.append(ints(item))
             elif item is not None:
                 floats.append(struct.pack("<f", item))

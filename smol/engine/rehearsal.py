@@ -15,7 +15,19 @@ from smol.formats.metadata import Metadata
 from smol.formats.model_file import TARGET_KEY
 from smol.formats.registry import F32
 from smol.formats.spec import round_up
-from smol.program import Attention, Clusters, Embed, Experts, Logits, Op, Program, RescoredLogits, Unit, Weight
+from smol.program import (
+    Attention,
+    Clusters,
+    Convolve,
+    Embed,
+    Experts,
+    Logits,
+    Op,
+    Program,
+    RescoredLogits,
+    Unit,
+    Weight,
+)
 from smol.reporter import SILENT
 
 _CONTEXT = 32
@@ -33,21 +45,22 @@ def kernel_bytes_per_s(program: Program, machine: Machine, threads: int, max_byt
         machine.file_of_zeros(header, offsets[-1]) as path,
         closing(open_executor(machine, path, sample, threads, SILENT)) as executor,
     ):
-        executor.step(Step([0] * _CONTEXT, 0))
+        start = _CONTEXT - n_tokens  # A recurrent state stays there, so that no step has to go back.
+        executor.step(Step([0] * _CONTEXT, 0, settled=start))
         seconds: list[float] = []
         while len(seconds) < _MIN_STEPS or sum(seconds) < _SECONDS:
             started = time.perf_counter()
-            executor.step(Step([0] * n_tokens, _CONTEXT - n_tokens))
+            executor.step(Step([0] * n_tokens, start, settled=start))
             seconds.append(time.perf_counter() - started)
     return bytes_per_token(sample, _CONTEXT) / statistics.fmean(seconds)
 
 
 def _sample(program: Program, share: float) -> Program:
     """That share of the layers and of the head. A router of zeros picks the first experts, so only they are kept."""
-    attentions = [index for index, op in enumerate(program.ops) if isinstance(op, Attention)]
-    n_layers = max(1, round(share * len(attentions)))
+    mixers = [index for index, op in enumerate(program.ops) if isinstance(op, Attention | Convolve)]
+    n_layers = max(1, round(share * len(mixers)))
     head = program.ops[-1]
-    n_vocab = max(1, (head.head.rows if isinstance(head, Logits) else program.n_vocab) * n_layers // len(attentions))
+    n_vocab = max(1, (head.head.rows if isinstance(head, Logits) else program.n_vocab) * n_layers // len(mixers))
     units: list[Unit] = []
 
     def add(weight: Weight, rows: int = 0) -> Weight:
@@ -64,7 +77,7 @@ def _sample(program: Program, share: float) -> Program:
             units.append(Unit(0, 4 * n_vocab))
             zeros = replace(op.ids, unit=len(units) - 1, cols=n_vocab)
             op = replace(op, coarse=coarse, signs=signs, exact=exact, ids=zeros, bias=zeros, mean_row=add(op.mean_row))
-            n_tiles = max(1, op.usual_tiles * n_layers // len(attentions))
+            n_tiles = max(1, op.usual_tiles * n_layers // len(mixers))
             return replace(op, max_tiles=n_tiles, usual_tiles=n_tiles, min_share=0.0)
         if isinstance(op, Experts):
             first, k = len(units), op.route.width // 2
@@ -78,5 +91,6 @@ def _sample(program: Program, share: float) -> Program:
             return change_weights(op, lambda weight: replace(weight, unit=first))
         return change_weights(op, add)
 
-    ops = tuple(map(shrink, (*program.ops[: [*attentions, -1][n_layers]], head)))
-    return replace(program, ops=ops, units=tuple(units), n_vocab=n_vocab, context=_CONTEXT, batch=_CONTEXT)
+    ops = tuple(map(shrink, (*program.ops[: [*mixers, -1][n_layers]], head)))
+    sample = replace(program, ops=ops, units=tuple(units), n_vocab=n_vocab, context=_CONTEXT, batch=_CONTEXT)
+    return replace(sample, log_slots=_CONTEXT, n_snapshots=0)

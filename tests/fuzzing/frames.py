@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from smol.devices.link import Request, encode_text
 from smol.engine.executor import Step
-from smol.engine.protocol import encode_model, encode_step, encode_tokens, encode_wanted, ints
+from smol.engine.protocol import encode_model, encode_open_pass, encode_step, encode_wanted, ints
 from smol.program import RmsNorm, States
 
 
@@ -43,7 +43,7 @@ def open_pass(program, tree, model, rng):
     stop = rng.choice((0, last, rng.randint(0, last)))
     may_pause = rng.random() < 0.3
     is_between = stop == 0 or (stop == last and not may_pause)  # Elsewhere, a router's choice may lie in a buffer.
-    requests = [(Request.OPEN_PASS, encode_tokens(tree)), (Request.ADVANCE, ints(stop, may_pause))]
+    requests = [(Request.OPEN_PASS, encode_open_pass(tree)), (Request.ADVANCE, ints(stop, may_pause))]
     if is_between and any(isinstance(op, RmsNorm) for op in program.ops) and not isinstance(program.ops[-1], States):
         requests.append((Request.GLIMPSE, ints(2, 0, n - 1, 0, program.n_vocab - 1)))
     kept = sorted(rng.sample(range(n), rng.randint(1, n) if is_between else n))

@@ -10,7 +10,7 @@ from smol.engine.speculation.belief import Belief
 from smol.engine.speculation.timing import Timing
 from smol.engine.speculation.tree import Chances
 from smol.formats.spec import ceil_div
-from smol.program import Program, dense_units, expert_layers
+from smol.program import Program, dense_units, expert_layers, most_tree_slots
 
 MAX_NODES = 256
 
@@ -24,11 +24,12 @@ class PassCosts:
         self._program = program
         self.work = Timing()  # Of the arithmetic, and of the link.
         self._read_bytes = self._read_seconds = 0.0
-        self._sizes = np.arange(1.0, min(MAX_NODES, program.batch) + 1)
+        self._sizes = np.arange(1.0, min(MAX_NODES, program.batch, most_tree_slots(program)) + 1)
         # A pass takes the p-norm of its reading and its work. Experts are read only when their router has run.
         prior = {1.0: 2, 1.5: 2, 2.0: 1} if expert_layers(program) else {1.0: 0.1, 2.0: 0.5, 3.0: 1, 5.0: 2, 9.0: 1}
         self._overlap = Belief(prior, half_life=8)
         self._slot_bytes = footprint.kv_bytes_per_token(program) + 4 * program.scratch_width
+        self._slot_bytes += footprint.log_bytes_per_token(program)
         self.piece_bytes = float(np.mean([program.units[unit].size_bytes for unit in dense_units(program)]))
         self._bytes_by_context: dict[int, Chances] = {}
 

@@ -11,6 +11,7 @@ from smol.engine.prefixes import cut_to_shared_prefix
 from smol.engine.speculation.timing import Timing
 from smol.engine.speculation.tree import Node
 from smol.formats.spec import round_up
+from smol.program import most_tree_slots
 
 WINDOW_TOKENS = 1024  # Of the text. A longer one would take memory from the model, and guess little better.
 _SINK_TOKENS = 4  # Attention leans on the first tokens, so they stay.
@@ -22,6 +23,7 @@ class Draft:
     def __init__(self, executor: Executor, n_vocab: int) -> None:
         """`n_vocab` is the model's, which may be padded otherwise."""
         self._executor, self._n_vocab = executor, n_vocab
+        self._most_nodes = most_tree_slots(executor.program)
         self.timing = Timing()
         self.has_guessed = False
         self._held: list[int] = []  # The tokens in the first slots.
@@ -34,7 +36,8 @@ class Draft:
 
     @property
     def room(self) -> int:
-        return self._executor.program.context - len(self._held) - len(self._pending) - len(self._slots)
+        after_text = self._executor.program.context - len(self._held) - len(self._pending)
+        return min(after_text, self._most_nodes) - len(self._slots)
 
     def start_from(self, text: list[int]) -> None:
         """Forgets the tree, but for its path along `text`, which is all that comes before the new root."""
@@ -83,7 +86,8 @@ class Draft:
         tokens = [token if token < program.n_vocab else 0 for token in tokens]
         self.has_guessed |= bool(nodes)
         began = perf_counter()
-        scores = self._executor.step(Step(tokens, start, parents, n_scored=len(nodes), k=k))
+        step = Step(tokens, start, n_scored=len(nodes), k=k)
+        scores = self._executor.step(replace(step, parents=parents, settled=n_text) if slots else step)
         self.timing.learn(len(tokens), perf_counter() - began)
         self._held, self._pending, self._slots = self._held + pending, [], slots
         return replace(scores, top_ids=np.minimum(scores.top_ids, self._n_vocab - 1))

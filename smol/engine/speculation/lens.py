@@ -7,14 +7,14 @@ each checkpoint as the reply goes on.
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from smol.engine.executor import OpenPass
 from smol.engine.speculation.belief import Belief
 from smol.engine.speculation.tree import Chances, Node
-from smol.program import Attention, Buffer, Op, RmsNorm
+from smol.program import Attention, Buffer, Convolve, Embed, Op, RmsNorm, RopeAngles
 
 _DEPTHS = (2 / 3, 3 / 4, 5 / 6, 11 / 12)  # Before these, the state says next to nothing that the draft did not.
 _WEIGHTS = (0.01, 0.03, 0.06, 0.1, 0.15, 0.22, 0.33, 0.5, 0.75)
@@ -73,18 +73,15 @@ class Lens:
 
 
 def find_checkpoints(ops: Sequence[Op]) -> list[Checkpoint]:
+    """A layer starts at the last norm of the residual before its attention or its convolution."""
+    residual = next((op.out for op in ops if isinstance(op, Embed)), None)
     starts, norm = [], 0
     for index, op in enumerate(ops):
-        norm = index if isinstance(op, RmsNorm) else norm
-        starts += [norm] if isinstance(op, Attention) else []
-    # What the first layer is given, each later one is given too.
-    live = tuple(dict.fromkeys(buffer for op in ops[: starts[0]] for buffer in _buffers(op))) if starts else ()
+        norm = index if isinstance(op, RmsNorm) and op.x == residual else norm
+        starts += [norm] if isinstance(op, Attention | Convolve) else []
+    live = tuple(dict.fromkeys(op.out for op in ops if isinstance(op, Embed | RopeAngles)))
     layers = sorted({round(depth * len(starts)) for depth in _DEPTHS} - {0, len(starts)})
     return [Checkpoint(starts[i], 1 - i / len(starts), live, _weight_at(i / len(starts))) for i in layers]
-
-
-def _buffers(op: Op) -> list[Buffer]:
-    return [value for field in fields(op) if isinstance(value := getattr(op, field.name), Buffer)]
 
 
 def _weight_at(depth: float) -> Belief:

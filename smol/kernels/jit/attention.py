@@ -7,12 +7,12 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from smol.formats.spec import Floats, round_up
+from smol.formats.spec import Bytes, Floats, round_up
 from smol.kernels.jit.compiler import helper, kernel, parallel_kernel
 from smol.kernels.jit.lanes import LANES, load, load_floats, multiply_add, store, sum_lanes, zeros
 from smol.kernels.jit.region import Region
 from smol.kernels.jit.rowwise import exp, int8_scale, to_int8
-from smol.program import KvType
+from smol.program import PAGE_SLOTS, Attention, KvType
 
 Slots = NDArray[np.int32]
 
@@ -21,7 +21,7 @@ _STRIDE = 2 * LANES  # Heads are padded with zeros to a multiple of this: two ve
 
 class KvCache:
     def __init__(self, kv_type: KvType, n_heads: int, context: int, head_dim: int) -> None:
-        shape = (2, n_heads, context, round_up(head_dim, _STRIDE))  # Keys, then values.
+        shape = (2, n_heads, round_up(context, PAGE_SLOTS), round_up(head_dim, _STRIDE))  # Keys, then values.
         self._head_dim = head_dim
         kind = np.dtype(np.int8 if kv_type == "q8" else np.uint16)  # Numba has no float16.
         self.slot_bytes = 2 * n_heads * (shape[3] * kind.itemsize + 4)
@@ -43,13 +43,20 @@ class KvCache:
         for array in (self._entries, self._scales):
             array[:, :, start : start + len(sources)] = array[:, :, sources]
 
+    def page(self, index: int) -> list[Bytes]:
+        """Views of all that the cache holds of so many slots."""
+        slots = slice(index * PAGE_SLOTS, (index + 1) * PAGE_SLOTS)
+        heads = (head for array in (self._entries, self._scales) for half in array for head in half)
+        return [head[slots].reshape(-1).view(np.uint8) for head in heads]
+
     def attend(
-        self, out: Floats, q: Floats, start: int, parents: Slots, positions: Slots, scale: float, threads: int
+        self, out: Floats, q: Floats, op: Attention, start: int, parents: Slots, positions: Slots, threads: int
     ) -> None:
         """Row t of `q` is the token in slot start + t. `parents` and `positions` are by slot."""
         shape = (len(q), q.shape[1] // self._head_dim, self._head_dim)
         out, q = out.reshape(shape), q.reshape(shape)
-        _attend(out, q, self._entries, self._scales, start, parents, positions, float(scale), threads)
+        window = op.window or self._scales.shape[2]
+        _attend(out, q, self._entries, self._scales, start, parents, positions, float(op.scale), window, threads)
 
 
 @kernel
@@ -103,6 +110,7 @@ def _attend_part(
     parents: Slots,
     positions: Slots,
     scale: float,
+    window: int,
     part: np.intp,
     n_parts: int,
 ) -> None:
@@ -120,11 +128,11 @@ def _attend_part(
                 break  # From here back, the path is the last task's.
             slots[position] = slot
             slot = parents[slot]
-        traced = length - 1
+        traced, path = length - 1, slots[max(0, length - window) : length]
         for i in range(head_dim):
             query[i] = q[t, head, i]
-        _weigh(weights, query, entries[0, kv_head], scales[0, kv_head], slots[:length], scale)
-        _average(mean, weights, entries[1, kv_head], scales[1, kv_head], slots[:length])
+        _weigh(weights, query, entries[0, kv_head], scales[0, kv_head], path, scale)
+        _average(mean, weights, entries[1, kv_head], scales[1, kv_head], path)
         for i in range(head_dim):
             out[t, head, i] = mean[i]
 
@@ -139,7 +147,8 @@ def _attend(
     parents: Slots,
     positions: Slots,
     scale: float,
+    window: int,
     threads: int,
 ) -> None:
     for part in prange(threads):
-        _attend_part(out, q, entries, scales, start, parents, positions, scale, np.intp(part), threads)
+        _attend_part(out, q, entries, scales, start, parents, positions, scale, window, np.intp(part), threads)

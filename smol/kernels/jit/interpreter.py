@@ -15,7 +15,9 @@ from smol.kernels.jit import rowwise
 from smol.kernels.jit.attention import KvCache, Slots
 from smol.kernels.jit.compiler import use_threads
 from smol.kernels.jit.matmul import Matrices
+from smol.kernels.jit.recurrence import Recurrence
 from smol.kernels.jit.region import Region
+from smol.kernels.jit.routing import route
 from smol.kernels.jit.tiles import MAX_TOKENS
 from smol.program import EXACT_SLOTS, IMPOSSIBLE_LOGIT, Buffer, Program, Weight
 
@@ -31,6 +33,7 @@ class Batch:
     n_scored: int
     parents: Slots  # By slot, as are the positions.
     positions: Slots
+    n_settled: int = 0  # Slots that the recurrent state is to hold after it.
 
 
 class Interpreter:
@@ -47,6 +50,7 @@ class Interpreter:
             for op in program.ops
             if isinstance(op, ops.Attention)
         }
+        self.recurrence = Recurrence(program, self._vector)
         self._first_row = self._end_row = 0  # The tokens of the batch that are still running.
         # A pass over no tokens calls every kernel, and so compiles it.
         no_slots = np.zeros(0, np.int32)
@@ -58,6 +62,7 @@ class Interpreter:
         use_threads(self._threads)
         self._first_row, self._end_row = 0, len(batch.tokens)
         with np.errstate(all="ignore"):  # An overflow shows in the logits.
+            self.recurrence.settle(batch.start, batch.start + len(batch.tokens), batch.n_settled, batch.parents)
             for op in self._program.ops[:-1]:
                 self._apply(op, batch)
         self._first_row = self._end_row - batch.n_scored
@@ -68,15 +73,23 @@ class Interpreter:
         return (self._head(slice(row, min(stop, row + MAX_TOKENS))) for row in range(first, stop, MAX_TOKENS))
 
     def move(self, sources: Slots, start: int) -> None:
-        """Copy the slots `sources` of every KV cache to those from `start` on."""
+        """Copy the slots `sources` of every KV cache, and of the log, to those from `start` on."""
         for cache in self._caches.values():
             cache.move(sources, start)
+        self.recurrence.move(sources, start)
+
+    def kv_page(self, index: int) -> list[Bytes]:
+        return [part for cache in self._caches.values() for part in cache.page(index)]
+
+    def make_room(self, n_slots: int, n_tokens: int, n_logged: int = 0) -> None:
+        """For a pass over so many tokens. Only a pager has to give way."""
 
     def _apply(self, op: ops.Op, batch: Batch) -> None:
         rows = self._rows
         match op:
             case ops.RmsNorm():
-                rowwise.rms_norm(rows(op.out), rows(op.x), self._vector(op.gain), float(op.eps))
+                out, x = (rows(buffer).reshape(-1, op.gain.cols) for buffer in (op.out, op.x))
+                rowwise.rms_norm(out, x, self._vector(op.gain), float(op.eps))
             case ops.MatMul():
                 self._multiply([rows(out) for out in op.outs], rows(op.x), op.weights)
             case ops.MatMulAdd():
@@ -86,16 +99,26 @@ class Interpreter:
                 self._multiply([gate, up], rows(op.x), (op.gate, op.up))
                 rowwise.apply_gate(gate, up, op.activation)
             case ops.Rope():
-                rowwise.rope(rows(op.x), rows(op.angles), op.head_dim)
+                rowwise.rope(rows(op.x), rows(op.angles), op.head_dim, bool(op.halves))
             case ops.Attention():
                 cache = self._caches[op.cache]
                 cache.store(rows(op.k), rows(op.v), batch.start)
-                paths = (batch.start, batch.parents, batch.positions)
-                cache.attend(rows(op.out), rows(op.q), *paths, op.scale, self._threads)
+                cache.attend(rows(op.out), rows(op.q), op, batch.start, batch.parents, batch.positions, self._threads)
+            case ops.Convolve() | ops.GatedDelta():
+                self.recurrence.run(op, rows, batch.start, batch.parents)
+            case ops.Add():
+                rows(op.out)[:] += np.float32(op.scale) * rows(op.x)
+            case ops.Multiply():
+                rowwise.multiply(rows(op.out), rows(op.gate), op.activation)
+            case ops.Dot():
+                rowwise.dot(rows(op.out), rows(op.x), self._vector(op.vector))
+            case ops.Slice():
+                runs, places = np.divmod(np.arange(op.out.width), op.run or op.out.width)
+                rows(op.out)[:] = np.float32(op.scale) * rows(op.x)[:, op.start + runs * op.stride + places]
             case ops.AddBias():
                 rows(op.out)[:] += np.float32(op.scale) * self._vector(op.bias)
             case ops.Route():
-                rowwise.route(rows(op.out), rows(op.logits))
+                route(op, rows(op.out), rows(op.logits), self._vector(op.bias) if op.bias else None)
             case ops.Experts():
                 self._experts(op)
             case ops.Clusters():
@@ -108,7 +131,7 @@ class Interpreter:
             case ops.RopeAngles():
                 positions = batch.positions[batch.start :][self._first_row : self._end_row]
                 angles = np.outer(positions.astype(np.float32), np.array(op.frequencies, np.float32)).astype(float)
-                rows(op.out)[:, 0::2], rows(op.out)[:, 1::2] = np.cos(angles), np.sin(angles)
+                rows(op.out)[:, 0::2], rows(op.out)[:, 1::2] = op.scale * np.cos(angles), op.scale * np.sin(angles)
             case ops.DropUnscored():
                 self._first_row = self._end_row - batch.n_scored
             case ops.Logits() | ops.RescoredLogits() | ops.States():
@@ -122,7 +145,7 @@ class Interpreter:
         return self._floats[start + self._first_row * width : start + self._end_row * width].reshape(-1, width)
 
     def _vector(self, weight: Weight) -> Floats:
-        return np.frombuffer(self._units[weight.unit].data, np.float32, weight.cols, weight.offset_bytes)
+        return np.frombuffer(self._units[weight.unit].data, np.float32, weight.rows * weight.cols, weight.offset_bytes)
 
     def _stack(self, weight: Weight, count: int = 1) -> Matrices:
         if (matrices := self._matrices.get(weight)) is None:

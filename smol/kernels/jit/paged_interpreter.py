@@ -33,14 +33,18 @@ class PagedInterpreter(Interpreter):
         n_tokens, end = len(batch.tokens), batch.start + len(batch.tokens)
         self._groups = (op.gate.unit for op in self._program.ops if isinstance(op, ops.Experts))
         if n_tokens:
-            self._most_slots = max(self._most_slots, end)
-            self._scratch.use(4 * n_tokens * self._program.scratch_width)
-            # Temporaries are about as large as the scratch, and the allocator may keep what they took.
-            self._heap_bytes = max(self._heap_bytes, self._bookkeeping_bytes + self._scratch.used_bytes)
-            self._pager.begin_pass(self._lent_bytes(self._most_slots, n_tokens) + self._heap_bytes)
+            self.make_room(end, n_tokens, end - batch.n_settled)
         for slot in range(end - batch.n_scored, end):
             self._pager.count_scored(self._lent_bytes(slot + 1, 1))
         super().run(batch)
+
+    def make_room(self, n_slots: int, n_tokens: int, n_logged: int = 0) -> None:
+        self._most_slots = max(self._most_slots, n_slots)
+        self._scratch.use(4 * n_tokens * self._program.scratch_width)
+        # Temporaries are about as large as the scratch, and the allocator may keep what they took.
+        self._heap_bytes = max(self._heap_bytes, self._bookkeeping_bytes + self._scratch.used_bytes)
+        log_bytes = self.recurrence.log_bytes(n_logged)
+        self._pager.begin_pass(self._lent_bytes(self._most_slots, n_tokens) + self._heap_bytes + log_bytes)
 
     def logits(self, first: int = 0, n: int | None = None) -> Iterator[Floats]:
         for rows in super().logits(first, n):
@@ -60,7 +64,8 @@ class PagedInterpreter(Interpreter):
             for row, route in enumerate(self._rows(op.out), self._first_row):
                 slot, is_scored = batch.start + row, row >= self._end_row - batch.n_scored
                 lent_bytes = self._lent_bytes(slot + 1, 1)
-                self._pager.follow_route(group, route, slot, lent_bytes, op.min_share, is_scored=is_scored)
+                min_share = op.min_share * (1 if op.normalized else float(route[len(route) // 2 :].sum()))
+                self._pager.follow_route(group, route, slot, lent_bytes, min_share, is_scored=is_scored)
 
     def _multiply(
         self,

@@ -153,6 +153,9 @@ class Pager:
             self._finish(self._misses, group, spared)
             self._start_misses(waiting)
 
+    def held_units(self) -> list[bool]:
+        return [unit in self._cells.held or unit in self.vectors for unit in range(len(self._units))]
+
     def end_pass(self) -> None:
         """The peak is measured, as the growth of the process since its first pass."""
         self.peak_bytes = max(self.peak_bytes, psutil.Process().memory_info().rss - self._first_rss_bytes)

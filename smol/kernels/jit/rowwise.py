@@ -17,6 +17,8 @@ _EXP_SERIES = tuple(np.float32(1 / n) for n in (5040, 720, 120, 24, 6, 2, 1, 1))
 _EXP_MIN, _EXP_MAX = np.float32(-87), np.float32(88)
 _ROUNDER = np.float32(1.5 * 2**23)  # Adding it leaves the nearest integer, ties to even, in a float's low bits.
 _ROUNDER_BITS = int(_ROUNDER.view(np.int32))
+_SILU, _GELU, _RELU2 = int(Activation.SILU), int(Activation.GELU), int(Activation.RELU2)
+_SIGMOID, _IDENTITY = int(Activation.SIGMOID), int(Activation.IDENTITY)
 
 
 @intrinsic
@@ -41,6 +43,24 @@ def exp(x: np.float32) -> np.float32:
     for coefficient in _EXP_SERIES:
         series = series * rest + coefficient
     return np.float32(0) if x < _EXP_MIN else np.float32(series * as_float((as_int(rounded) + 127) << 23))
+
+
+@helper
+def sigmoid(x: np.float32) -> np.float32:
+    return np.float32(np.float32(1) / (np.float32(1) + exp(-x)))
+
+
+@helper
+def activate(x: np.float32, activation: int) -> np.float32:
+    if activation == _SILU:
+        return np.float32(x * sigmoid(x))
+    if activation == _GELU:  # tanh, as a sigmoid.
+        return np.float32(x * sigmoid(x * (np.float32(1.59576912) + np.float32(0.0713548163) * x * x)))
+    if activation == _SIGMOID:
+        return sigmoid(x)
+    if activation != _IDENTITY and x < 0:
+        return np.float32(0)
+    return np.float32(x * x) if activation == _RELU2 else x
 
 
 @helper
@@ -81,46 +101,46 @@ def _silu_gate(gate: Floats, up: Floats) -> None:
             gate[t, i] = gate[t, i] / (np.float32(1) + exp(-gate[t, i])) * up[t, i]
 
 
-def _relu_gate(gate: Floats, up: Floats) -> None:
-    np.maximum(gate, 0, out=gate)
-    gate *= up
-
-
-_GATES = {Activation.SILU: _silu_gate, Activation.RELU: _relu_gate}
+@kernel
+def _other_gate(gate: Floats, up: Floats, activation: int) -> None:
+    for t in range(len(gate)):
+        for i in range(gate.shape[1]):
+            gate[t, i] = activate(gate[t, i], activation) * up[t, i]
 
 
 def apply_gate(gate: Floats, up: Floats, activation: int) -> None:
     """gate = activation(gate) * up"""
-    _GATES[Activation(activation)](gate, up)
+    if activation == Activation.SILU:
+        _silu_gate(gate, up)
+    else:
+        _other_gate(gate, up, int(activation))
+
+
+def multiply(out: Floats, gate: Floats, activation: int) -> None:
+    factors = gate.copy()
+    apply_gate(factors, np.ones_like(gate), activation)
+    out *= factors
 
 
 @kernel
-def rope(x: Floats, angles: Floats, head_dim: int) -> None:
+def dot(out: Floats, x: Floats, vector: Floats) -> None:
+    for t in range(len(x)):
+        total = 0.0
+        for i in range(len(vector)):
+            total += np.float64(x[t, i]) * vector[i]
+        out[t, 0] = total
+
+
+@kernel
+def rope(x: Floats, angles: Floats, head_dim: int, halves: bool) -> None:
+    n = angles.shape[1] // 2
+    step, apart = (1, n) if halves else (2, 1)
     for t in range(len(x)):
         for start in range(0, x.shape[1], head_dim):
             head = x[t, start:]
-            for i in range(angles.shape[1] // 2):
-                a, b, cos, sin = head[2 * i], head[2 * i + 1], angles[t, 2 * i], angles[t, 2 * i + 1]
-                head[2 * i], head[2 * i + 1] = a * cos - b * sin, a * sin + b * cos
-
-
-@kernel
-def route(out: Floats, logits: Floats) -> None:
-    k, n_experts = out.shape[1] // 2, logits.shape[1]
-    for t in range(len(out)):
-        taken = np.zeros(n_experts, np.bool_)
-        total = np.float32(0)
-        for rank in range(k):
-            best = -1
-            for expert in range(n_experts):
-                if not taken[expert] and (best < 0 or logits[t, expert] > logits[t, best]):
-                    best = expert
-            taken[best] = True
-            out[t, rank] = best
-            out[t, k + rank] = exp(logits[t, best] - logits[t, int(out[t, 0])])
-            total += out[t, k + rank]
-        for rank in range(k):
-            out[t, k + rank] /= total
+            for i in range(n):
+                a, b, cos, sin = head[step * i], head[step * i + apart], angles[t, 2 * i], angles[t, 2 * i + 1]
+                head[step * i], head[step * i + apart] = a * cos - b * sin, a * sin + b * cos
 
 
 @kernel

@@ -13,13 +13,13 @@ typedef struct {
     const AttentionScratch *scratch;
     Buffer out, q, k, v;
     float scale;
-    int start, n, first_wanted;
+    int start, n, first_wanted, window;
     int sharing;              /* Query heads for each KV head. */
     int group_size, n_groups; /* A KV head's queries, token by token, are cut into groups. */
 } Job;
 
 typedef struct {
-    int head, n, n_slots;
+    int head, n, first_slot, n_slots; /* No slot before the first, which starts a tile, is in any query's window. */
     int slots[MAX_QUERIES];
     const float *queries[MAX_QUERIES];
     float *scores[MAX_QUERIES], *sums[MAX_QUERIES], *outs[MAX_QUERIES];
@@ -49,12 +49,19 @@ static void scale_each(float *restrict row, const float *restrict scales, int n)
     for (int i = 0; i < n; i++) row[i] *= scales[i];
 }
 
+/* The first position that a slot's token sees. No slot before that number can hold it, or a later one. */
+static int window_start(const Job *job, int slot) {
+    return job->window ? MAX(0, job->cache->positions[slot] + 1 - job->window) : 0;
+}
+
+static int segment_end(const KvCache *cache, int slot) { return ROUND_UP(slot + 1, cache->segment_slots); }
+
 static void score_keys(const Job *job, const Group *g) {
     const KvCache *cache = job->cache;
     const int dim = job->layer->head_dim;
-    for (int first = 0; first < g->n_slots; first += cache->segment_slots) {
-        const KvSegment segment = kv_segment(cache, job->layer, g->head, first);
-        const int width = MIN(cache->segment_slots, ROUND_UP(g->n_slots - first, TILE_ROWS));
+    for (int first = g->first_slot; first < g->n_slots; first = segment_end(cache, first)) {
+        const KvSegment segment = kv_tiles(cache, job->layer, g->head, first);
+        const int width = MIN(segment_end(cache, first), ROUND_UP(g->n_slots, TILE_ROWS)) - first;
         float *rows[MAX_QUERIES];
         for (int i = 0; i < g->n; i++) rows[i] = memset(g->scores[i] + first, 0, width * sizeof(float));
         FloatTiles keys = {segment.keys, cache->element, TILE_ROWS, (size_t)dim * TILE_ROWS, dim, width,
@@ -65,15 +72,18 @@ static void score_keys(const Job *job, const Group *g) {
 }
 
 /* Turns the scores of a slot's path into weights, and the others into 0. Returns the sum of the weights. */
-static float weigh_path(const Job *job, float *scores, int slot, int n_slots, int *path) {
+static float weigh_path(const Job *job, const Group *g, float *scores, int slot, int *path) {
     const KvCache *cache = job->cache;
-    const int length = cache->positions[slot] + 1;
+    const int length = cache->positions[slot] + 1, first = window_start(job, slot);
     for (; slot >= 0 && cache->positions[slot] != slot; slot = cache->parents[slot])
         path[cache->positions[slot]] = slot;
-    const int trunk = slot + 1;
+    const int trunk = MAX(slot + 1, first);
     for (int i = trunk; i < length; i++) scores[i] = scores[path[i]];
-    float sum = cache->kernels->exp_sum(scores, scores, length, cache->kernels->largest(scores, length), job->scale);
-    memset(scores + length, 0, (n_slots - length) * sizeof(float));
+    float *seen = scores + first;
+    const float top = cache->kernels->largest(seen, length - first);
+    const float sum = cache->kernels->exp_sum(seen, seen, length - first, top, job->scale);
+    memset(scores + g->first_slot, 0, (first - g->first_slot) * sizeof(float));
+    memset(scores + length, 0, (g->n_slots - length) * sizeof(float));
     for (int i = length - 1; i >= trunk; i--) {
         scores[path[i]] = scores[i];
         scores[i] = 0;
@@ -85,9 +95,9 @@ static void mix_values(const Job *job, const Group *g) {
     const KvCache *cache = job->cache;
     const int width = padded_dim(job->layer);
     for (int i = 0; i < g->n; i++) memset(g->sums[i], 0, width * sizeof(float));
-    for (int first = 0; first < g->n_slots; first += cache->segment_slots) {
-        const KvSegment segment = kv_segment(cache, job->layer, g->head, first);
-        const int depth = MIN(cache->segment_slots, g->n_slots - first);
+    for (int first = g->first_slot; first < g->n_slots; first = segment_end(cache, first)) {
+        const KvSegment segment = kv_tiles(cache, job->layer, g->head, first);
+        const int depth = MIN(segment_end(cache, first), g->n_slots) - first;
         const float *rows[MAX_QUERIES];
         for (int i = 0; i < g->n; i++) {
             rows[i] = g->scores[i] + first;
@@ -102,7 +112,7 @@ static Group find_group(const Job *job, int item, int thread) {
     const AttentionScratch *scratch = job->scratch;
     /* Late tokens cost most, so they go first. */
     const int first = (job->n_groups - 1 - item % job->n_groups) * job->group_size;
-    Group g = {.head = item / job->n_groups};
+    Group g = {.head = item / job->n_groups, .first_slot = INT32_MAX};
     g.n = MIN(job->group_size, (job->n - job->first_wanted) * job->sharing - first);
     for (int i = 0; i < g.n; i++) {
         const int t = job->first_wanted + (first + i) / job->sharing;
@@ -112,6 +122,7 @@ static Group find_group(const Job *job, int item, int thread) {
         g.outs[i] = buffer_row(job->out, t) + at;
         g.scores[i] = scratch->rows + (thread * MAX_QUERIES + i) * (scratch->score_length + scratch->output_length);
         g.sums[i] = g.scores[i] + scratch->score_length;
+        g.first_slot = MIN(g.first_slot, window_start(job, g.slots[i]) / TILE_ROWS * TILE_ROWS);
         g.n_slots = g.slots[i] + 1;
     }
     return g;
@@ -124,7 +135,7 @@ static void attend_groups(const void *pointer, int first, int stop, int thread) 
         const Group g = find_group(job, item, thread);
         float totals[MAX_QUERIES];
         score_keys(job, &g);
-        for (int i = 0; i < g.n; i++) totals[i] = weigh_path(job, g.scores[i], g.slots[i], g.n_slots, path);
+        for (int i = 0; i < g.n; i++) totals[i] = weigh_path(job, &g, g.scores[i], g.slots[i], path);
         mix_values(job, &g);
         for (int i = 0; i < g.n; i++)
             job->cache->kernels->emit(&(Results){&g.outs[i], 1, 0, job->layer->head_dim, g.sums[i], NULL, STORE,
@@ -135,7 +146,7 @@ static void attend_groups(const void *pointer, int first, int stop, int thread) 
 void attend(const KvCache *cache, const AttentionScratch *scratch, const Op *op, int start, int n, int first_wanted) {
     const Buffer *b = op->buffers;
     const KvLayer *layer = &cache->layers[op->ints[0]];
-    Job job = {cache, layer, scratch, b[0], b[1], b[2], b[3], op->floats[0], start, n, first_wanted,
+    Job job = {cache, layer, scratch, b[0], b[1], b[2], b[3], op->floats[0], start, n, first_wanted, op->ints[2],
                .sharing = b[1].width / b[2].width};
     pool_run(store_tokens, &job, layer->n_heads * n, STORE_GRAIN);
     const int n_queries = (n - first_wanted) * job.sharing;

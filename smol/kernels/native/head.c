@@ -8,10 +8,6 @@
 static const float IMPOSSIBLE_LOGIT = -1e30f;
 enum { TILE_GAP_BYTES = 224 << 10 };
 
-static const float *vector_of(const Program *program, const Weight *weight) {
-    return (const float *)weight_matrix(program, weight, 0).data;
-}
-
 void check_listed_ids(const Program *program) {
     const Weight *ids = listed_ids(&program->ops[program->n_ops - 1]);
     if (!ids) return;

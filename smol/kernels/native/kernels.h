@@ -10,7 +10,13 @@ enum {
     MAX_GEMV_TILES = 64,
     MAX_QUERIES = 4,      /* Rows in one call of `accumulate`. */
     PANEL_BYTES = 28 << 10,
+    MAX_TAPS = 8,
+    TAP_CHANNELS = 256,   /* Channels in one call of `convolve`. */
+    MAX_DELTA_DIM = 256,
+    STATE_STRIP = 64,     /* A delta head's state has room for a multiple of so many columns. */
 };
+
+typedef enum { SILU, RELU, GELU, RELU2, SIGMOID, IDENTITY, N_ACTIVATIONS } Activation;
 
 /* Quantized activations. Sums are negated, as the weights' zero points and minimums are subtracted. */
 typedef struct {
@@ -44,7 +50,7 @@ typedef enum {
     STORE,     /* out = scale * sum */
     ADD,       /* out += scale * sum */
     SILU_GATE, /* out = activation(gate) * sum, for each Activation in its order. */
-    RELU_GATE,
+    LAST_GATE = SILU_GATE + N_ACTIVATIONS - 1,
 } Ending;
 
 INLINE bool is_gated(Ending ending) { return ending >= SILU_GATE; }
@@ -58,6 +64,15 @@ typedef struct {
     Ending ending;
     float scale;
 } Results;
+
+/* One token's work on one head of the delta rule. `correction` is beta * (value - key @ decayed state).
+   Without a query there is no value, beta or `out`: the correction is given, and only the state is wanted. */
+typedef struct {
+    const float *query, *key, *value;
+    float *correction, *out;
+    float decay, beta;
+    int key_dim, value_dim;
+} DeltaStep;
 
 /* A token's chunks are `stride` chunks apart. */
 typedef struct {
@@ -79,6 +94,14 @@ typedef struct {
     void (*rms_norm)(float *out, const float *x, const float *gain, int n, float eps);
     void (*add_scaled)(float *out, const float *x, int n, float scale);
     void (*rotate)(float *x, const float *angles, int n);
+    void (*rotate_halves)(float *x, const float *angles, int n_pairs);
+    void (*scale)(float *out, const float *x, int n, float factor);
+    void (*gate)(float *out, const float *gates, int n, Activation activation); /* out *= activation(gates) */
+    float (*dot)(const float *x, const float *y, int n);
+    /* out[c] = activation(the sum of rows[j][c] * taps[j * TAP_CHANNELS + c]) */
+    void (*convolve)(float *out, const float *const *rows, const float *taps, int n_taps, int n, Activation activation);
+    /* `to` becomes the state after `from`, which it may be. The order of a state's floats is the kernel's own. */
+    void (*delta)(float *to, const float *from, const DeltaStep *step);
     float (*largest)(const float *x, int n); /* NaN unless all are finite. */
     /* Returns the sum of exp((x - shift) * scale), and stores the terms unless `out` is null. */
     float (*exp_sum)(float *out, const float *x, int n, float shift, float scale);

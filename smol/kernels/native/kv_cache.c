@@ -32,7 +32,8 @@ uint64_t kv_bytes(const KvCache *cache, int n_slots) {
     return (uint64_t)MIN(ROUND_UP(n_slots, cache->segment_slots), cache->capacity) * cache->slot_bytes;
 }
 
-KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot) {
+/* The segment that holds `slot`. */
+static KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot) {
     const int first = slot - slot % cache->segment_slots;
     const size_t n = MIN(cache->segment_slots, cache->capacity - first);
     const size_t size = element_bytes(cache->element);
@@ -41,6 +42,15 @@ KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int s
     uint8_t *values = keys + n * layer->head_dim * size;
     float *scales = (float *)(values + n * padded_dim(layer) * size);
     return (KvSegment){keys, values, scales, scales + n};
+}
+
+KvSegment kv_tiles(const KvCache *cache, const KvLayer *layer, int head, int slot) {
+    const KvSegment whole = kv_segment(cache, layer, head, slot);
+    const size_t i = slot % cache->segment_slots, size = element_bytes(cache->element);
+    if (!i) return whole;
+    const size_t scaled = cache->element == I8 ? i : 0;
+    return (KvSegment){whole.keys + i * layer->head_dim * size, whole.values + i * padded_dim(layer) * size,
+                       whole.key_scales + scaled, whole.value_scales + scaled};
 }
 
 static uint8_t *key_at(const KvCache *cache, const KvLayer *layer, KvSegment segment, int slot) {
@@ -92,21 +102,4 @@ void kv_move(const KvCache *cache, int to, int from) {
             target.key_scales[i] = source.key_scales[j];
             target.value_scales[i] = source.value_scales[j];
         }
-}
-
-void kv_keep(KvCache *cache, int slot) {
-    cache->n_filled = cache->positions[slot] + 1;
-    /* Reverse the branch's links, to move its tokens first to last: none then overwrites one still to move. */
-    int child = -1;
-    while (slot >= 0 && cache->positions[slot] != slot) {
-        int parent = cache->parents[slot];
-        cache->parents[slot] = child;
-        child = slot;
-        slot = parent;
-    }
-    for (int to = slot + 1; child >= 0; to++, child = cache->parents[child]) {
-        kv_move(cache, to, child);
-        cache->parents[to] = to - 1;
-        cache->positions[to] = to;
-    }
 }

@@ -38,8 +38,8 @@ KvCache new_kv_cache(const Kernels *kernels, const Program *program);
 /* The memory that the first `n_slots` touch. */
 uint64_t kv_bytes(const KvCache *cache, int n_slots);
 
-/* The segment that holds `slot`. */
-KvSegment kv_segment(const KvCache *cache, const KvLayer *layer, int head, int slot);
+/* The rest of a segment, from a slot that starts a tile. */
+KvSegment kv_tiles(const KvCache *cache, const KvLayer *layer, int head, int slot);
 
 void kv_store(const KvCache *cache, const KvLayer *layer, int head, int slot, const float *key, const float *value);
 
@@ -48,6 +48,3 @@ void kv_link(KvCache *cache, int slot, int parent);
 
 /* Copies a slot's keys and values. */
 void kv_move(const KvCache *cache, int to, int from);
-
-/* Moves the path that ends in `slot` to the slots of its positions, and forgets the rest. */
-void kv_keep(KvCache *cache, int slot);

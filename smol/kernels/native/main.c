@@ -9,6 +9,7 @@
 #include "files.h"
 #include "lifeline.h"
 #include "probe.h"
+#include "slots.h"
 #include "system.h"
 #include "trees.h"
 
@@ -37,6 +38,11 @@ static void serve_traffic(const Pager *pager) {
     send_frame(DATA, (uint64_t[]){use.bytes, hits.n_uses, hits.n_misses, pager->scored_bytes, pager->n_scored}, 40);
 }
 
+static void serve_held_units(const Program *program) {
+    send_header(DATA, program->n_units);
+    for (int i = 0; i < program->n_units; i++) send_bytes(&(uint8_t){program->units[i].data != NULL}, 1);
+}
+
 /* Until a request comes, pagers fill their caches, and then watch the system's memory. */
 static void use_idle_time(void) {
     for (bool is_warming = true; !request_waits(is_warming ? 0 : GUARD_MILLISECONDS);) {
@@ -55,16 +61,18 @@ static ReplyKind serve_model(const Kernels *kernels, Request *request) {
     const int index = take_int(request, 0, N_MODELS - 1);
     REQUIRE((request->kind == LOAD_MODEL) == !models[index]);
     Model *model = models[index];
-    if (request->kind >= OPEN_PASS) return serve_tree(model, request);
-    if (request->kind >= TRAFFIC)
+    if (request->kind >= OPEN_PASS && request->kind <= SCORE_ROWS) return serve_tree(model, request);
+    if (request->kind == TRAFFIC || request->kind == USAGE || request->kind == HELD_UNITS)
         REQUIRE(model->pager);
     else
         close_tree(model);
     switch (request->kind) {
     case TRAFFIC: serve_traffic(model->pager); return DONE;
     case USAGE: send_frame(DATA, model->pager->counts, model->program.n_units * sizeof(float)); return DONE;
+    case HELD_UNITS: serve_held_units(&model->program); return DONE;
+    case READ_PAGE ... RESUME: serve_memory(model, request); return DONE;
     case LOAD_MODEL: models[index] = load_model(kernels, request); return DONE;
-    case KEEP: kv_keep(&model->cache, take_int(request, 0, model->cache.n_filled - 1)); return DONE;
+    case KEEP: keep_path(model, take_int(request, 0, model->cache.n_filled - 1)); return DONE;
     case STEP: return serve_step(model, request);
     default: return serve_greedy(model, request);
     }
@@ -84,7 +92,7 @@ int main(int argc, char **argv) {
     for (bool started = false;;) {
         use_idle_time();
         Request request = next_request();
-        REQUIRE(request.kind <= SCORE_ROWS && (started || request.kind == SYNC || request.kind == QUIT));
+        REQUIRE(request.kind <= RESUME && (started || request.kind == SYNC || request.kind == QUIT));
         const double began = seconds_now();
         ReplyKind ending = DONE;
         switch (request.kind) {

@@ -5,35 +5,37 @@
 #include "weights.h"
 
 enum { LOGIT_BYTES = 13 << 18 };
-enum { KV, SCRATCH, CHUNKS, LOGIT_ROWS, N_NEEDS };
+enum { KV, SCRATCH, CHUNKS, LOGIT_ROWS, LOG, N_NEEDS };
 
 typedef struct {
     uint64_t bytes[N_NEEDS], total;
 } Needs;
 
 /* smol/engine/footprint.py plans by the same sums. */
-static Needs find_needs(const Model *model, int n_slots, int n_tokens, int n_scored) {
+static Needs find_needs(const Model *model, int n_slots, int n_tokens, int n_scored, int n_logged) {
     const uint64_t n = n_tokens, n_rows = MAX(1, MIN(n_scored, model->logit_rows));
     Needs needs = {{[KV] = kv_bytes(&model->cache, n_slots),
                     [SCRATCH] = n * model->program.scratch_width * sizeof(float),
                     [CHUNKS] = n * model->multiplier.token_bytes,
-                    [LOGIT_ROWS] = n_rows * model->program.n_vocab * sizeof(float)},
+                    [LOGIT_ROWS] = n_rows * model->program.n_vocab * sizeof(float),
+                    [LOG] = log_bytes(&model->recurrence, n_logged)},
                    0};
     for (int i = 0; i < N_NEEDS; i++) needs.total += ROUND_UP(needs.bytes[i], PAGE);
     return needs;
 }
 
 void make_room(Model *model, int n_slots, int n_tokens, int n_scored) {
-    const Needs needs = find_needs(model, n_slots, n_tokens, n_scored);
+    const Needs needs = find_needs(model, n_slots, n_tokens, n_scored, model->recurrence.n_logged);
     use_region(&model->cache.memory, needs.bytes[KV]);
     use_region(&model->scratch, needs.bytes[SCRATCH]);
     use_region(&model->multiplier.chunks, needs.bytes[CHUNKS]);
     use_region(&model->logits, needs.bytes[LOGIT_ROWS]);
+    use_region(&model->recurrence.log, needs.bytes[LOG]);
     begin_pass(model->pager, needs.total);
 }
 
 int cells_at(const Model *model, int slot) {
-    return planned_cells(model->pager, find_needs(model, slot + 1, 1, 1).total);
+    return planned_cells(model->pager, find_needs(model, slot + 1, 1, 1, 0).total);
 }
 
 static void find_all_starts(Model *model) {
@@ -60,6 +62,7 @@ Model *load_model(const Kernels *kernels, Request *request) {
     *program = take_program(request);
     model->kernels = kernels;
     model->cache = new_kv_cache(kernels, program);
+    model->recurrence = new_recurrence(program, &model->cache);
     model->multiplier = new_multiplier(kernels, program);
     model->attention = new_attention_scratch(&model->cache);
     model->experts = new_expert_scratch(program);
@@ -69,7 +72,7 @@ Model *load_model(const Kernels *kernels, Request *request) {
         if (op->kind == ROUTE) REQUIRE(op->buffers[0].width / 2 <= MAX_CHOSEN);
     }
     model->logit_rows = MAX(1, MIN(program->batch, LOGIT_BYTES / (program->n_vocab * (int)sizeof(float))));
-    const Needs most = find_needs(model, program->context, program->batch, program->batch);
+    const Needs most = find_needs(model, program->context, program->batch, program->batch, program->log_slots);
     model->scratch = new_region(most.bytes[SCRATCH], !program->is_paged);
     model->logits = new_region(most.bytes[LOGIT_ROWS], !program->is_paged);
     model->best = allocate(program->n_vocab * sizeof(int32_t));
@@ -78,7 +81,7 @@ Model *load_model(const Kernels *kernels, Request *request) {
     Flash *flash = open_flash(path, program->emulated_rate);
     if (program->is_paged) {
         REQUIRE(most.total <= program->paging.cache_bytes);
-        model->pager = new_pager(program, flash, find_needs(model, 1, 1, 1).total);
+        model->pager = new_pager(program, flash, find_needs(model, 1, 1, 1, 0).total);
     } else {
         read_units(program, flash);
         find_all_starts(model);

@@ -4,12 +4,14 @@
 #include "attention.h"
 #include "experts.h"
 #include "pool.h"
+#include "recurrence.h"
 
 typedef struct {
     const Kernels *kernels;
     Program program;
     Pager *pager; /* Null if every weight stays in memory. */
     KvCache cache;
+    Recurrence recurrence;
     Multiplier multiplier;
     AttentionScratch attention;
     ExpertScratch experts;

@@ -15,6 +15,27 @@ typedef struct {
     const int *positions;
 } RowJob;
 
+static void multiply_row(const Kernels *kernels, Activation activation, float *out, int n, const float *gates, int m) {
+    float factor = 1;
+    kernels->gate(m == n ? out : &factor, gates, m, activation);
+    if (m != n) kernels->scale(out, out, n, factor);
+}
+
+static void slice_row(const Kernels *kernels, const Op *op, float *out, const float *x) {
+    const int width = op->buffers[0].width, run = op->ints[1] ? op->ints[1] : width;
+    for (int i = 0; i < width / run; i++)
+        kernels->scale(out + i * run, x + op->ints[0] + i * op->ints[2], run, op->floats[0]);
+}
+
+static void rotate_row(const Kernels *kernels, const Op *op, float *x, const float *angles) {
+    const int n = op->buffers[1].width;
+    for (int at = 0; at < op->buffers[0].width; at += op->ints[0])
+        if (op->ints[1])
+            kernels->rotate_halves(x + at, angles, n / 2);
+        else
+            kernels->rotate(x + at, angles, n);
+}
+
 /* The operations that treat each token by itself. */
 static void run_rows(const void *pointer, int first, int stop, int thread) {
     (void)thread;
@@ -26,19 +47,26 @@ static void run_rows(const void *pointer, int first, int stop, int thread) {
     const Buffer out = op->buffers[0], in = op->buffers[op->n_buffers - 1];
     for (int t = first; t < stop; t++) {
         float *row = buffer_row(out, t);
+        const float *x = buffer_row(in, t);
         switch (op->kind) {
         case EMBED:
             kernels->read_row(row, &weight, embedding_row(&job->model->program, op, job->tokens[t]), op->floats[0]);
             break;
-        case RMS_NORM: kernels->rms_norm(row, buffer_row(in, t), vector, out.width, op->floats[0]); break;
-        case ADD_BIAS: kernels->add_scaled(row, vector, out.width, op->floats[0]); break;
-        case ROUTE: route(kernels, row, out.width / 2, buffer_row(in, t), in.width); break;
-        case ROPE:
-            for (int at = 0; at < out.width; at += op->ints[0]) kernels->rotate(row + at, buffer_row(in, t), in.width);
+        case RMS_NORM:
+            for (int at = 0; at < out.width; at += weight.cols)
+                kernels->rms_norm(row + at, x + at, vector, weight.cols, op->floats[0]);
             break;
+        case ADD_BIAS: kernels->add_scaled(row, vector, out.width, op->floats[0]); break;
+        case ADD_ROWS: kernels->add_scaled(row, x, out.width, op->floats[0]); break;
+        case MULTIPLY: multiply_row(kernels, activation_of(op), row, out.width, x, in.width); break;
+        case DOT: *row = kernels->dot(x, vector, in.width); break;
+        case SLICE: slice_row(kernels, op, row, x); break;
+        case ROUTE: route(kernels, &job->model->program, op, row, x); break;
+        case ROPE: rotate_row(kernels, op, row, x); break;
         case ROPE_ANGLES:
-            for (int i = 0; i < op->n_floats; i++)
+            for (int i = 0; i < out.width / 2; i++)
                 cosine_and_sine((float)job->positions[t] * op->floats[i], row + 2 * i);
+            kernels->scale(row, row, out.width / 2 * 2, op->floats[out.width / 2]);
             break;
         default: break;
         }
@@ -110,6 +138,8 @@ void run_op(const Model *model, const Op *next, const Pass *pass) {
         attend(&model->cache, &model->attention, &op, slot, n,
                next[1].kind == DROP_UNSCORED ? pass->first_scored - first : 0);
         break;
+    case CONVOLVE:
+    case GATED_DELTA: run_recurrent(&model->recurrence, next, op.buffers, slot, n); break;
     default:
         if (model->pager && op.kind == EMBED) {
             embed_paged(model, &op, pass->tokens + first, n);

@@ -1,7 +1,6 @@
 #include "paged_ops.h"
 
 #include "head.h"
-#include "ranking.h"
 #include "routing.h"
 
 void multiply_pieces(const Model *model, const Weight *weight, Buffer out, Input *x, Ending ending, float scale) {
@@ -36,9 +35,9 @@ void route_paged(const Model *model, const Op *op, const Op *experts, int slot, 
     const int group = experts->weights[0].unit, k = op->buffers[0].width / 2;
     for (int t = 0; t < n; t++) {
         const int capacity = group_capacity(&pager->cells, group, cells_at(model, slot + t));
-        const float min_share = slot + t < EXACT_SLOTS || t < first_scored ? 0 : op->floats[0];
         float *out = buffer_row(op->buffers[0], t);
-        route(model->kernels, out, k, buffer_row(op->buffers[1], t), experts->ints[0]);
+        const float total = route(model->kernels, &model->program, op, out, buffer_row(op->buffers[1], t));
+        const float min_share = slot + t < EXACT_SLOTS || t < first_scored ? 0 : op->floats[0] * total;
         const int n_misses = follow_route(favourites_of(pager, experts), capacity, out, k, min_share, paging->decay);
         for (int i = 0; i < k; i++) pager->counts[group + (int)out[i]]++;
         if (t >= first_scored) pager->scored_bytes += n_misses * model->program.units[group].size;
@@ -62,10 +61,10 @@ int guess_experts(const Model *model, const Op *experts, Buffer x, Buffer logits
     if (!n_wanted || router->matrix.rows != logits.width || router->matrix.cols != x.width) return 0;
     if (!is_in_memory(program, router)) return 0;
     multiply_pieces(model, router, logits, &(Input){.x = x, .n_rows = 1}, STORE, 1);
-    int32_t best[MAX_CHOSEN];
-    find_best(model->kernels, logits.data, logits.width, k, best);
+    float best[2 * MAX_CHOSEN];
+    route(model->kernels, program, next - 1, best, logits.data);
     int n = 0;
     for (int i = 0; i < k && n < n_wanted; i++)
-        if (!program->units[group + best[i]].data) units[n++] = group + best[i];
+        if (!program->units[group + (int)best[i]].data) units[n++] = group + (int)best[i];
     return n;
 }

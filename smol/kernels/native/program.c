@@ -98,6 +98,36 @@ static bool clusters_fit(const Program *p, const Op *op) {
 
 static bool has_activation(const Op *op) { return activation_of(op) < N_ACTIVATIONS; }
 
+static bool route_fits(const Program *p, const Op *op) {
+    const int k = op->buffers[0].width / 2, n = op->buffers[1].width, n_groups = op->ints[ROUTE_GROUPS];
+    const bool has_bias = op->n_weights == 1;
+    if (!has_fields(op, 2, has_bias, 4, 1) || k < 1 || k > n || (has_bias && !is_vector(p, op->weights, n)))
+        return false;
+    if (op->ints[ROUTE_GROUPS_USED] < 1 || op->ints[ROUTE_GROUPS_USED] > n_groups || n % n_groups) return false;
+    return op->ints[ROUTE_SCORING] <= SIGMOID_SCORES && (n_groups == 1 || n_groups < n) &&
+           (is_plain_route(op) || n <= MAX_SCORED_EXPERTS);
+}
+
+static bool slice_fits(const Op *op) {
+    const int64_t width = op->buffers[0].width, run = op->ints[1] ? op->ints[1] : width;
+    return width % run == 0 && op->ints[0] + (width / run - 1) * op->ints[2] + run <= op->buffers[1].width;
+}
+
+static bool taps_fit(const Program *p, const Weight *w, int n_channels) {
+    const int n = w->matrix.cols;
+    return 2 <= n && n <= MAX_TAPS && w->matrix.rows == n_channels && w->matrix.layout == STOCK &&
+           is_vector(p, w, n) && lies_in_unit(p, w, 0, (uint64_t)n_channels * n * sizeof(float));
+}
+
+static bool delta_fits(const Program *p, const Op *op) {
+    const Buffer *b = op->buffers;
+    const int n_heads = b[2].width, n_key_heads = op->ints[0], key_dim = op->ints[1];
+    return n_key_heads > 0 && n_heads % n_key_heads == 0 && b[0].width % n_heads == 0 && b[3].width == n_heads &&
+           0 < key_dim && key_dim <= MAX_DELTA_DIM && b[0].width / n_heads <= MAX_DELTA_DIM &&
+           b[1].width == 2 * (int64_t)n_key_heads * key_dim + b[0].width && is_vector(p, &op->weights[0], n_heads) &&
+           is_vector(p, &op->weights[1], n_heads);
+}
+
 /* One buffer and one matrix, whose rows may be listed by id. */
 static bool table_fits(const Program *p, const Op *op) {
     const Weight *w = op->weights;
@@ -122,7 +152,9 @@ static bool is_sound(const Program *p, const Op *op) {
     const int first = b[0].width, second = b[1].width;
     switch (op->kind) {
     case EMBED: return table_fits(p, op);
-    case RMS_NORM: return has_fields(op, 2, 1, 0, 1) && first == second && is_vector(p, w, first);
+    case RMS_NORM:
+        return has_fields(op, 2, 1, 0, 1) && first == second && w->matrix.cols > 0 && first % w->matrix.cols == 0 &&
+               is_vector(p, w, w->matrix.cols);
     case MAT_MUL:
         if (op->n_weights >= MAX_BUFFERS) return false;
         for (int i = 0; i < op->n_weights; i++)
@@ -133,14 +165,20 @@ static bool is_sound(const Program *p, const Op *op) {
         return has_fields(op, 2, 2, 1, 0) && has_activation(op) && is_matrix(p, w, first, second) &&
                is_matrix(p, w + 1, first, second);
     case ADD_BIAS: return has_fields(op, 1, 1, 0, 1) && is_vector(p, w, first);
-    case ROPE_ANGLES: return has_fields(op, 1, 0, 0, first / 2);
-    case ROPE: return has_fields(op, 2, 0, 1, 0) && second <= op->ints[0] && first % op->ints[0] == 0;
+    case ROPE_ANGLES: return has_fields(op, 1, 0, 0, first / 2 + 1);
+    case ROPE: return has_fields(op, 2, 0, 2, 0) && second <= op->ints[0] && first % op->ints[0] == 0;
     case ATTENTION:
-        return has_fields(op, 4, 0, 2, 1) && first == second && b[2].width == b[3].width && first % b[2].width == 0 &&
+        return has_fields(op, 4, 0, 3, 1) && first == second && b[2].width == b[3].width && first % b[2].width == 0 &&
                op->ints[0] < p->n_ops && op->ints[1] > 0 && b[2].width % op->ints[1] == 0;
-    case ROUTE: return has_fields(op, 2, 0, 0, 1) && first >= 2 && first / 2 <= second;
+    case ROUTE: return route_fits(p, op);
     case EXPERTS: return has_fields(op, 5, 3, 2, 1) && has_activation(op) && experts_fit(p, op);
     case CLUSTERS: return has_activation(op) && clusters_fit(p, op);
+    case ADD_ROWS: return has_fields(op, 2, 0, 0, 1) && first == second;
+    case MULTIPLY: return has_fields(op, 2, 0, 1, 0) && has_activation(op) && (second == first || second == 1);
+    case DOT: return has_fields(op, 2, 1, 0, 0) && first == 1 && is_vector(p, w, second);
+    case SLICE: return has_fields(op, 2, 0, 3, 1) && slice_fits(op);
+    case CONVOLVE: return has_fields(op, 2, 1, 1, 0) && has_activation(op) && first == second && taps_fit(p, w, first);
+    case GATED_DELTA: return has_fields(op, 4, 2, 2, 1) && delta_fits(p, op);
     case DROP_UNSCORED: return has_fields(op, 0, 0, 0, 0);
     case LOGITS:
         return table_fits(p, op) && (listed_ids(op) ? w->matrix.rows <= p->n_vocab : w->matrix.rows == p->n_vocab);
@@ -177,6 +215,8 @@ Program take_program(Request *request) {
     REQUIRE(program.scratch_width <= (1 << 30) / program.batch); /* A pass counts its heads and panels in ints. */
     program.emulated_rate = take_float(request);
     REQUIRE(program.emulated_rate == 0 || program.emulated_rate >= MIN_EMULATED_RATE);
+    program.log_slots = take_int(request, 1, MAX_BATCH);
+    program.n_snapshots = take_int(request, 0, MAX_SNAPSHOTS);
     program.n_units = take_int(request, 1, MAX_WIDTH);
     program.units = allocate(program.n_units * sizeof(Unit));
     for (Unit *unit = program.units; unit < program.units + program.n_units; unit++) {
@@ -188,10 +228,13 @@ Program take_program(Request *request) {
     if (program.is_paged) program.paging = take_paging(request, program.n_units);
     program.n_ops = take_int(request, 1, 1 << 20);
     program.ops = allocate(program.n_ops * sizeof(Op));
+    bool has_dropped = false;
     for (int i = 0; i < program.n_ops; i++) {
         program.ops[i] = take_op(request, &program);
         REQUIRE(is_sound(&program, &program.ops[i]));
         REQUIRE(is_result(&program.ops[i]) == (i == program.n_ops - 1));
+        has_dropped |= program.ops[i].kind == DROP_UNSCORED;
+        REQUIRE(!has_dropped || !is_recurrent(&program.ops[i]));
     }
     return program;
 }

@@ -1,21 +1,21 @@
 /* A program as the executor holds it. smol/program.py says what each operation does. */
 #pragma once
 
-#include "formats.h"
+#include "kernels.h"
 #include "wire.h"
 
 typedef enum {
     EMBED, RMS_NORM, MAT_MUL, MAT_MUL_ADD, GATED_MAT_MUL, ADD_BIAS, ROPE_ANGLES, ROPE, ATTENTION, ROUTE, EXPERTS,
-    CLUSTERS, DROP_UNSCORED, LOGITS, RESCORED_LOGITS, STATES,
+    CLUSTERS, ADD_ROWS, MULTIPLY, DOT, SLICE, CONVOLVE, GATED_DELTA, DROP_UNSCORED, LOGITS, RESCORED_LOGITS, STATES,
 } OpKind;
 
-typedef enum { SILU, RELU, N_ACTIVATIONS } Activation;
-
 enum { MAX_BUFFERS = 5, MAX_WEIGHTS = 6, MAX_INTS = 4, MAX_BATCH = 1024, MAX_WIDTH = 1 << 24 };
-enum { MAX_RESCORED_TILES = 512, MAX_CLUSTERS = 1024 };
+enum { MAX_RESCORED_TILES = 512, MAX_CLUSTERS = 1024, MAX_SCORED_EXPERTS = 1024, MAX_SNAPSHOTS = 64 };
 enum { EXACT_SLOTS = 4 }; /* Nothing lossy touches the first tokens. */
 enum { CLUSTERS_PER_UNIT = 2, CLUSTER_STRIDE }; /* The last ints of CLUSTERS, */
 enum { CLUSTER_SCALE, CLUSTER_THRESHOLD };      /* and its first floats. */
+enum { ROUTE_SCORING, ROUTE_NORMALIZED, ROUTE_GROUPS, ROUTE_GROUPS_USED }; /* The ints of ROUTE. */
+enum { SOFTMAX_SCORES, SIGMOID_SCORES };
 enum { COARSE_ROWS, SIGN_ROWS, EXACT_ROWS, ROW_IDS, ROW_BIAS, MEAN_ROW }; /* The weights of RESCORED_LOGITS. */
 
 typedef struct {
@@ -56,7 +56,7 @@ typedef struct {
 } Paging;
 
 typedef struct {
-    int batch, context, n_vocab, scratch_width, n_units, n_ops;
+    int batch, context, n_vocab, scratch_width, n_units, n_ops, log_slots, n_snapshots;
     float emulated_rate;
     bool is_paged;
     Paging paging;
@@ -77,12 +77,23 @@ INLINE bool is_predicted(const Op *op) { return op->kind == CLUSTERS && op->n_bu
 /* Whether its `ints[0]` units are read on demand, and share their cells. */
 INLINE bool is_routed(const Op *op) { return op->kind == EXPERTS || is_predicted(op); }
 
-/* Of an operation with gates. */
-INLINE int activation_of(const Op *op) { return op->ints[op->kind != GATED_MAT_MUL]; }
+INLINE bool is_recurrent(const Op *op) { return op->kind == CONVOLVE || op->kind == GATED_DELTA; }
+
+/* Whether a route needs no score but those of the experts with the best logits. */
+INLINE bool is_plain_route(const Op *op) {
+    return op->ints[ROUTE_SCORING] == SOFTMAX_SCORES && op->ints[ROUTE_NORMALIZED] && op->ints[ROUTE_GROUPS] == 1 &&
+           !op->n_weights;
+}
+
+/* Of an operation that has one. */
+INLINE Activation activation_of(const Op *op) {
+    return (Activation)op->ints[op->kind == EXPERTS || op->kind == CLUSTERS];
+}
 
 /* An operation's matrices come before its vectors. */
 INLINE int n_matrices(const Op *op) {
-    if (op->kind == RMS_NORM || op->kind == ADD_BIAS) return 0;
+    if (op->kind == RMS_NORM || op->kind == ADD_BIAS || op->kind == ROUTE || op->kind == DOT || is_recurrent(op))
+        return 0;
     if (op->kind == CLUSTERS) return 3;
     return op->kind == EMBED || op->kind == LOGITS ? 1 : op->kind == RESCORED_LOGITS ? ROW_IDS : op->n_weights;
 }
@@ -99,6 +110,10 @@ INLINE Matrix weight_matrix(const Program *program, const Weight *weight, int la
     Matrix matrix = weight->matrix;
     matrix.data = program->units[weight->unit + later].data + weight->offset;
     return matrix;
+}
+
+INLINE const float *vector_of(const Program *program, const Weight *weight) {
+    return (const float *)weight_matrix(program, weight, 0).data;
 }
 
 typedef struct {

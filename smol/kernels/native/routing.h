@@ -1,8 +1,9 @@
 /* The Route operation, for one token: out[:k] = the chosen experts, and out[k:] = their shares. */
 #pragma once
 
-#include "kernels.h"
+#include "program.h"
 
 enum { MAX_CHOSEN = 1024 };
 
-void route(const Kernels *kernels, float *out, int k, const float *logits, int n);
+/* One token's row of a ROUTE. Returns the sum of its shares. */
+float route(const Kernels *kernels, const Program *program, const Op *op, float *out, const float *logits);

@@ -1,6 +1,7 @@
 /* Builds the table KERNELS from the primitives of the file that includes this one. */
 #include "simd_rows.h"
 #include "simd_floats.h"
+#include "simd_recurrent.h"
 #include "simd_spans.h"
 #ifdef NEON
 #include "neon_gemv.h"
@@ -71,6 +72,12 @@ const Kernels KERNELS = {
     .rms_norm = rms_norm,
     .add_scaled = add_scaled,
     .rotate = rotate,
+    .rotate_halves = rotate_halves,
+    .scale = scale_row,
+    .gate = gate_row,
+    .dot = dot_rows,
+    .convolve = convolve,
+    .delta = delta_step,
     .largest = largest,
     .exp_sum = exp_sum,
     .narrow = narrow,

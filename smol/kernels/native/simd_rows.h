@@ -11,6 +11,17 @@ INLINE Floats exponential(Floats x) {
     return pick(x < -80, splat(0), p * (Floats)((Words)(n + 127) << 23));
 }
 
+INLINE Floats activate(Floats x, Activation activation) {
+    switch (activation) {
+    case SILU: return x / (1 + exponential(-x));
+    case RELU: return pick(x < 0, splat(0), x);
+    case GELU: return x / (1 + exponential(x * (-1.59576912f - 0.0713548163f * x * x))); /* tanh, as a sigmoid. */
+    case RELU2: return pick(x < 0, splat(0), x * x);
+    case SIGMOID: return 1 / (1 + exponential(-x));
+    default: return x;
+    }
+}
+
 /* Compared as integers, so that a NaN wins and is passed on. */
 INLINE float largest_magnitude(const float *x, int n) {
     Ints top = {0};
@@ -72,8 +83,7 @@ INLINE void emit_as(Ending ending, Results r) {
         for (int i = 0; i < r.width; i += LANES) {
             Floats sum = load_floats(r.sums + t * PANEL_ROWS + i);
             if (is_gated(ending)) {
-                Floats gate = load_some(gates + i, r.width - i, 0);
-                sum *= ending == RELU_GATE ? pick(gate < 0, splat(0), gate) : gate / (1 + exponential(-gate));
+                sum *= activate(load_some(gates + i, r.width - i, 0), (Activation)(ending - SILU_GATE));
             } else {
                 sum *= r.scale;
             }
@@ -86,16 +96,26 @@ static void emit(const Results *results) {
     if (results->ending == STORE) emit_as(STORE, *results);
     if (results->ending == ADD) emit_as(ADD, *results);
     if (results->ending == SILU_GATE) emit_as(SILU_GATE, *results);
-    if (results->ending == RELU_GATE) emit_as(RELU_GATE, *results);
+    if (results->ending > SILU_GATE) emit_as(results->ending, *results);
+}
+
+static void gate_row(float *out, const float *gates, int n, Activation activation) {
+    for (int i = 0; i < n; i += LANES)
+        store_some(out + i, load_some(out + i, n - i, 0) * activate(load_some(gates + i, n - i, 0), activation), n - i);
+}
+
+static void scale_row(float *out, const float *x, int n, float factor) {
+    for (int i = 0; i < n; i += LANES) store_some(out + i, load_some(x + i, n - i, 0) * factor, n - i);
+}
+
+static float dot_rows(const float *x, const float *y, int n) {
+    Floats sum = {0};
+    for (int i = 0; i < n; i += LANES) sum = mul_add(load_some(x + i, n - i, 0), load_some(y + i, n - i, 0), sum);
+    return sum_lanes(sum);
 }
 
 static void rms_norm(float *out, const float *x, const float *gain, int n, float eps) {
-    Floats squares = {0};
-    for (int i = 0; i < n; i += LANES) {
-        Floats v = load_some(x + i, n - i, 0);
-        squares = mul_add(v, v, squares);
-    }
-    float scale = 1 / __builtin_sqrtf(sum_lanes(squares) / (float)n + eps);
+    float scale = 1 / __builtin_sqrtf(dot_rows(x, x, n) / (float)n + eps);
     for (int i = 0; i < n; i += LANES)
         store_some(out + i, load_some(x + i, n - i, 0) * scale * load_some(gain + i, n - i, 0), n - i);
 }
@@ -113,6 +133,14 @@ static void rotate(float *x, const float *angles, int n) {
         Floats cosines = (Floats)(turn << 32 | (turn & 0xffffffff)), sines = (Floats)(turn >> 32 | turn >> 32 << 32);
         Floats quarter_turned = (Floats)((v << 32 | v >> 32) ^ 0x80000000);
         store_some(x + i, (Floats)v * cosines + quarter_turned * sines, n - i);
+    }
+}
+
+static void rotate_halves(float *x, const float *angles, int n_pairs) {
+    for (int i = 0; i < n_pairs; i++) {
+        const float a = x[i], b = x[n_pairs + i], cosine = angles[2 * i], sine = angles[2 * i + 1];
+        x[i] = a * cosine - b * sine;
+        x[n_pairs + i] = a * sine + b * cosine;
     }
 }
 

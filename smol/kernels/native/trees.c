@@ -2,6 +2,7 @@
 
 #include "head.h"
 #include "scores.h"
+#include "slots.h"
 
 static struct {
     const Model *model;
@@ -25,7 +26,8 @@ static void open_tree(Model *model, Request *request) {
     tree.pass = (Pass){tree.tokens, start, n, 0, 0};
     tree.next_op = 0;
     tree.n_head_rows = take_int(request, 1, n);
-    start_pass(model, &tree.pass, tree.n_head_rows);
+    const int n_settled = take_int(request, 0, start);
+    start_pass(model, &tree.pass, tree.n_head_rows, n_settled);
 }
 
 /* Then the flash has a whole ring to fill, and the cores would only wait for it. */
@@ -90,7 +92,7 @@ static void thin_out(Model *model, Request *request) {
             memmove(buffer_row(buffer, i), buffer_row(buffer, kept[i]), buffer.width * sizeof(float));
     }
     for (int i = 0; i < n; i++) {
-        if (kept[i] != i) kv_move(&model->cache, start + i, start + kept[i]);
+        if (kept[i] != i) move_slot(model, start + i, start + kept[i]);
         kv_link(&model->cache, start + i, parents[i]);
         tree.tokens[i] = tree.tokens[kept[i]];
     }
