@@ -58,14 +58,14 @@ def test_quality_is_scored_on_each_chunk_s_second_half(size, tiny_gguf, tmp_path
     assert compared["top_agreement"] == pytest.approx(np.mean(agreements))
 
 
-def test_both_speed_tests_start_at_the_depth_on_the_text_s_tokens():
+def test_both_speed_tests_start_at_the_depth_and_each_repeat_takes_the_text_s_next_tokens():
     executor = Mock(traffic=Traffic)
     measure_speed(
-        executor, [5, 6, 7], n_prefill=3, n_decode=2, depth=2, repeats=2, monitor=MagicMock(), reporter=Reporter()
+        executor, [5, 6, 7, 8], n_prefill=3, n_decode=2, depth=2, repeats=2, monitor=MagicMock(), reporter=Reporter()
     )
     steps = [(call.args[0].start, call.args[0].tokens) for call in executor.step.call_args_list]
-    fill, prefill, decode = (0, [5, 6]), (2, [7, 5, 6]), [(2, [7]), (3, [5])]
-    assert steps == [fill, *[prefill] * 3, decode[0], *decode * 2]  # Each has a warm-up.
+    fill, prefill, decode = (0, [5, 6]), [(2, [7, 8, 5]), (2, [6, 7, 8])], [(2, [7]), (3, [8]), (2, [5]), (3, [6])]
+    assert steps == [fill, prefill[0], *prefill, decode[0], *decode]  # Each has a warm-up.
 
 
 def test_the_scoreboard_holds_what_bench_printed(tiny_gguf, smol_home):

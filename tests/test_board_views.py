@@ -154,9 +154,10 @@ def test_a_narrow_terminal_loses_no_name_or_main_figure(columns, encoding, monke
         [record(), record()],
         [record(), record(speed=1e308, perplexity=1e304, bits_per_byte=250), record(speed=5e-324)],
         [record(perplexity=1.7e308), record(speed=5, perplexity=5e-324, bits_per_byte=5e-324)],
+        [record(perplexity=1e301), record(speed=20, bits=3)],
         [record(str(n), n + 1, 1 + n / 100) for n in range(100)],
     ],
-    ids=["none", "gaps", "twins", "ruined", "extreme", "long front"],
+    ids=["none", "gaps", "twins", "ruined", "extreme", "at odds", "long front"],
 )
 def test_odd_boards_render(records, monkeypatch):
     panels = make_panels(records)

@@ -1,7 +1,10 @@
 """bench with several models and comma lists."""
 
 import hashlib
-from unittest.mock import patch
+import re
+import sys
+from pathlib import Path
+from unittest.mock import Mock, patch
 
 import psutil
 import pytest
@@ -10,6 +13,7 @@ import smol as api
 from smol.benchmark import trials
 from smol.benchmark.sweeps import sweep
 from tests.command_line import smol
+from tests.test_devices import make_box
 from tests.tiny_checkpoints import write_tiny_checkpoint
 
 QUICK = ("-p", 4, "-n", 2, "-r", 1, "-c", 32, "--chunks", 2)
@@ -110,6 +114,31 @@ def test_each_setting_is_timed_alone_and_saved_at_once_and_a_failure_loses_no_ot
     assert seen == [(1, 0), (1, 1), (1, 1)]
     assert "1 of 3 settings failed, first tiny.gguf --ram 60MB. The executor died." in result.error()
     assert "ram-50MB" in result.stdout and "ram-70MB" in result.stdout and "ram-60MB" not in result.stdout
+
+
+def test_a_device_is_reached_and_made_headless_once(tiny_gguf, tmp_path, monkeypatch):
+    monkeypatch.setattr("smol.devices.headless._SETTLE_SECONDS", 0)
+    box = make_box(tmp_path, monkeypatch)
+    for tool in ("settings", "cmd", "svc", "am"):
+        box.add_tool(tool)
+    result = smol("bench", tiny_gguf, *QUICK, "-t", "1,2", "--on", box.address, "--headless", "--json")
+    records = result.json()["records"]
+    assert settings(records, "threads", "headless") == [(1, True), (2, True)]
+    assert {own["device"]["cpu"] for own in records} == {"Test Box"}
+    assert (result.stderr.count("Scoring"), box.calls().count("am kill-all")) == (1, 1)
+    assert "category.HOME" in box.calls()[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can reset a peak.")
+def test_a_numba_setting_does_not_inherit_the_peak_of_the_last():
+    def peak_kib():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    ballast = b"x" * 50_000_000
+    before = peak_kib()
+    del ballast
+    trials.forget_peak(Mock(is_native=False))
+    assert peak_kib() < before - 30_000
 
 
 def test_a_note_is_given_once_for_a_setting(experts):

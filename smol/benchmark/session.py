@@ -9,6 +9,7 @@ from smol.benchmark.recording import make_record
 from smol.benchmark.subjects import Subject
 from smol.benchmark.trials import Trial, time_trial
 from smol.benchmark.workload import Workload
+from smol.cache import model_label
 from smol.devices.headless import headless
 from smol.devices.machine import Machine
 from smol.drafts import usable_options
@@ -24,6 +25,7 @@ class Session:
     def __init__(self, machine: Machine, work: Workload, options: RunOptions, against: str | None) -> None:
         self._machine, self._work, self._options = machine, work, options
         self._subjects: dict[str, Subject] = {}
+        self._wants_headless = options.headless and (work.is_timed or not machine.is_remote)
         self._judge = Judge(machine, work, against, options) if work.is_scored else None
         self._reference = self._judge.reference if self._judge else None
 
@@ -50,12 +52,14 @@ class Session:
                 self._machine.reporter.note(f"The text holds only {n_chunks:,} chunks of {work.chunk_tokens:,} tokens.")
         for helper in filter(None, [self._reference, *map(self._draft_of, trials)]):
             helper.prepare()
-        if self._options.headless and (work.is_timed or not self._machine.is_remote):
-            self._machine.undo.enter_context(headless(self._machine))
 
     def measure(self, trial: Trial, waiting: Sequence[Trial]) -> Record:
         """One executor at a time: each is closed before the next starts."""
         machine, work, device = self._machine, self._work, self._device
+        if self._wants_headless:  # Once for all trials, and not before the first model has been copied.
+            machine.place(trial.subject.file, model_label(trial.subject.file.path))
+            machine.undo.enter_context(headless(machine))
+            self._wants_headless = False
         timing = None
         if work.is_timed:
             timing = time_trial(trial.subject, replace(trial.options, headless=False), machine, work)

@@ -56,4 +56,5 @@ def axes_of(panel: Panel, margin: float) -> tuple[Axis, Axis]:
     bits = [point.record["bits_per_byte"] or 0 for point in panel.points]
     most_bits = _RUINED * min(bits)
     losses = [point.loss for point, own in zip(panel.points, bits, strict=True) if own <= most_bits]
+    losses.append(min(point.loss for point in panel.points))  # Only the top has an edge to draw at.
     return Axis.around([point.speed for point in panel.points], margin), Axis.around(losses, margin)

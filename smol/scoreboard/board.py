@@ -1,8 +1,10 @@
 """The scoreboard file: one JSON record a line, only ever appended to."""
 
 import json
+import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,9 +23,7 @@ _MAX_LINE_BYTES = 1 << 20  # A record takes about 1,500.
 _MAX_LEAD_BYTES = 1 << 26  # With no record in this much, it is another kind of file.
 # Joined files leave a byte order mark between records, and a power cut may leave zeros.
 _GAP = re.compile("[ \t\r\n\ufeff\0]*")
-_DAMAGED, _NEWER = "is damaged", "is from a newer smol"
-_DECODER = json.JSONDecoder()
-_CANONICAL = json.JSONEncoder(sort_keys=True, allow_nan=False, check_circular=False)
+_MAX_DIGITS = 300  # Of a whole number, which must fit a float.
 
 
 def board_path(board: BoardPath | None) -> Path:
@@ -67,41 +67,56 @@ def read_scoreboard(
     if board is None and not board_path(None).exists():
         return []
     boards = [board] if board is None or isinstance(board, str | os.PathLike) else board
-    records: dict[str, Record] = {}
+    records: list[Record] = []
     for path in dict.fromkeys(map(board_path, boards)):
-        for number, fault in _read_into(records, path):
+        for number, fault in _read_into(records, path).items():
             reporter.note(f"Line {number} of {path} {fault}. It is skipped, and kept in the file.")
-    return list(records.values())
+    return _each_once(records)
 
 
-def _read_into(records: dict[str, Record], path: Path) -> list[tuple[int, str]]:
+def _read_into(records: list[Record], path: Path) -> dict[int, str]:
     """Returns the faults, by line."""
     faults = {}
     try:
         with path.open("rb") as file:
             for number, line in enumerate(_lines(path, file), 1):
                 for value in _values(line):
-                    if fault := _add(records, value):
-                        faults[number] = fault
+                    version = value.get("record_version") if isinstance(value, dict) else None
+                    if version == RECORD_VERSION and is_record(value):
+                        records.append(value)
+                    else:
+                        is_newer = isinstance(version, int) and version > RECORD_VERSION
+                        faults[number] = "is from a newer smol" if is_newer else "is damaged"
     except OSError as error:
         raise SmolError(f"Could not read {path}: {error.strerror}. Check the path, or run `smol bench`.") from error
-    return list(faults.items())
+    return faults
 
 
-def _add(records: dict[str, Record], value: Any) -> str | None:
-    version = value.get("record_version") if isinstance(value, dict) else None
-    if isinstance(version, int) and version > RECORD_VERSION:
-        return _NEWER
-    if version != RECORD_VERSION or not is_record(value):
-        return _DAMAGED
-    try:
-        records.setdefault(_CANONICAL.encode(value), value)
-    except (ValueError, RecursionError):  # NaN or infinity, under any key.
-        return _DAMAGED
-    return None
+def _each_once(records: list[Record]) -> list[Record]:
+    """Only those that look alike are compared in full."""
+    looks = [(own.get("id"), own["time"], own["model"], own["decode_tok_s"], own["perplexity"]) for own in records]
+    counts, unique = Counter(looks), dict[object, Record]()
+    for look, record in zip(looks, records, strict=True):
+        unique.setdefault(look if counts[look] == 1 else json.dumps(record, sort_keys=True), record)
+    return list(unique.values())
 
 
-def _values(line: bytes) -> Iterator[object]:
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(text)
+    return value
+
+
+def _whole(text: str) -> int:
+    if len(text) > _MAX_DIGITS:
+        raise ValueError(text)
+    return int(text)
+
+
+_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite, parse_int=_whole)
+
+
+def _values(line: bytes) -> Iterator[Any]:
     """None for damage. A line holds several if a file without a last newline was joined, or a writer was killed."""
     if len(line) > _MAX_LINE_BYTES:
         yield None

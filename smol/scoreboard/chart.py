@@ -1,5 +1,6 @@
 """Panels as SVG charts of speed against quality. Text stays text, and the colours follow the reader's theme."""
 
+import math
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -38,7 +39,7 @@ def as_svg(panels: Sequence[Panel]) -> str:
 
 def charts_of(panels: Sequence[Panel]) -> list["Chart | None"]:
     """None for a panel with no point. A model has one colour in all of them."""
-    counts = Counter(split_name(point.record)[0] for panel in panels for point in panel.points)
+    counts = Counter(split_name(point.record["model"])[0] for panel in panels for point in panel.points)
     names = sorted(name for name, _ in counts.most_common(_N_COLOURS))
     colours = {name: f"c{rank}" for rank, name in enumerate(names)}
     most_labels = min(_MOST_LABELS, _BOARD_LABELS // max(1, len(panels)))
@@ -49,7 +50,8 @@ class Chart:
     def __init__(self, panel: Panel, colours: dict[str, str], most_labels: int) -> None:
         self._panel, self._colours, self._most_labels = panel, colours, most_labels
         self._x_axis, self._y_axis = axes_of(panel, margin=0.09)
-        self._models = {point.index: split_name(point.record) for point in panel.points}
+        self._models = {point.index: split_name(point.record["model"]) for point in panel.points}
+        self._places = {point.index: self._place(point) for point in panel.points}
 
     def inline(self) -> str:
         """For a page that has the style and the titles already."""
@@ -104,7 +106,7 @@ class Chart:
         yield f'<polyline class="stairs" points="{" ".join(f"{x:.1f},{y:.1f}" for x, y in self._stairs())}"/>'
         emulated = " emulated" * panel.is_emulated
         for point in sorted(panel.points, key=lambda point: point.on_front):
-            (x, y), record = self._place(point), point.record
+            (x, y), record = self._places[point.index], point.record
             figures = f"{point.speed:,.2f} tok/s{emulated}, {panel.metric} {point.loss:.4g}"
             tip = escape(f"{plain(record['model'])}\n{describe_run(record)}\n{figures}")
             yield (
@@ -115,25 +117,27 @@ class Chart:
     def _labels(self) -> Iterator[str]:
         """The front chooses first. A label that finds no room is left out, and its point still has a tooltip."""
         points, front = self._panel.points, self._panel.front
-        is_crowded = len(points) > self._most_labels
-        named = (front if is_crowded else sorted(points, key=lambda point: not point.on_front))[: self._most_labels]
-        if not named:
+        if not self._most_labels:
             return
+        named = sorted(points, key=lambda point: not point.on_front)
+        if len(points) > self._most_labels:
+            named = front[:: math.ceil(len(front) / self._most_labels)]
+        words = dict(zip(self._places, telling_words([point.record for point in points]), strict=True))
         room = Room(Box(_LEFT + 3, 3, _RIGHT - 3, _PLOT_HEIGHT - 3))
-        for x, y in map(self._place, points):
+        for x, y in self._places.values():
             room.take(Box(x - 5, y - 5, x + 5, y + 5))
-        for start, end in pairwise(self._stairs()):
-            room.take_line(start, end)
-        for point, words in zip(named, telling_words([point.record for point in named]), strict=True):
+        for (right, top), (left, bottom) in pairwise(self._stairs()):
+            room.take(Box(left, min(top, bottom), right, max(top, bottom)))
+        for point in named:
             model, variant = self._models[point.index]
             name = variant if variant and model in self._colours else f"{model} {variant}".strip()
-            text = shorten(f"{name} {words}".strip(), _LABEL_CHARACTERS)
+            text = shorten(f"{name} {words[point.index]}".strip(), _LABEL_CHARACTERS)
             width = text_width(text, _LABEL_SIZE) * (1.12 if point.on_front else 1)
-            if spot := room.place(*self._place(point), width, _LABEL_HEIGHT):
+            if spot := room.place(*self._places[point.index], width, _LABEL_HEIGHT):
                 yield self._label(point, text, spot)
 
     def _label(self, point: Point, text: str, spot: Spot) -> str:
-        (x, y), box, line = self._place(point), spot.box, ""
+        (x, y), box, line = self._places[point.index], spot.box, ""
         if spot.leader_end:
             line = f'<line x1="{x:.1f}" y1="{y:.1f}" x2="{spot.leader_end[0]:.1f}" y2="{spot.leader_end[1]:.1f}"/>'
         # Anchored at the point's side, so that a wrong guess of the width opens no gap there.
@@ -146,7 +150,7 @@ class Chart:
 
     def _stairs(self) -> list[tuple[float, float]]:
         """The best quality to be had at each speed."""
-        places = [self._place(point) for point in self._panel.front]
+        places = [self._places[point.index] for point in self._panel.front]
         return [places[0], *(corner for (_, y), slower in pairwise(places) for corner in ((slower[0], y), slower))]
 
     def _place(self, point: Point) -> tuple[float, float]:

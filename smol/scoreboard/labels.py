@@ -1,7 +1,7 @@
 """Finding room for labels beside a chart's points."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
@@ -35,6 +35,7 @@ class Room:
     """A bit for each square of the chart, in one integer a row."""
 
     def __init__(self, bounds: Box) -> None:
+        """Nothing that is taken lies more than a few pixels past the bounds, or below 0."""
         self._bounds = bounds
         self._rows = [0] * (int(bounds.bottom) // _CELL + 8)
 
@@ -42,10 +43,6 @@ class Room:
         rows, mask = self._squares(box)
         for row in rows:
             self._rows[row] |= mask
-
-    def take_line(self, start: tuple[float, float], end: tuple[float, float]) -> None:
-        for box in _dots(start, end):
-            self.take(box)
 
     def place(self, x: float, y: float, width: float, height: float) -> Spot | None:
         """The nearest free spot, which is then taken."""
@@ -56,9 +53,10 @@ class Room:
                 top = end[1] - height * (1 - dy) / 2
                 box = Box(left, top, left + width, top + height)
                 start = x + _NEAR * dx, y + _NEAR * dy
-                if self._holds(box) and self._are_free([box]) and self._are_free(_dots(start, end)):
+                if self._holds(box) and self._is_free(box) and all(map(self._is_free, _dots(start, end))):
                     self.take(Box(box.left - 2, box.top, box.right + 2, box.bottom))
-                    self.take_line(start, end)
+                    for dot in _dots(start, end):
+                        self.take(dot)
                     return Spot(box, end if distance > _NEAR else None)
         return None
 
@@ -66,12 +64,13 @@ class Room:
         left, top, right, bottom = self._bounds
         return left <= box.left and box.right <= right and top <= box.top and box.bottom <= bottom
 
-    def _are_free(self, boxes: Iterable[Box]) -> bool:
-        return not any(self._rows[row] & mask for rows, mask in map(self._squares, boxes) for row in rows)
+    def _is_free(self, box: Box) -> bool:
+        rows, mask = self._squares(box)
+        return not any(self._rows[row] & mask for row in rows)
 
     def _squares(self, box: Box) -> tuple[range, int]:
-        left, top, right, bottom = (max(0, int(edge) // _CELL) for edge in box)
-        return range(top, min(bottom + 1, len(self._rows))), ((2 << (right - left)) - 1) << left
+        left, right = int(box.left) // _CELL, int(box.right) // _CELL
+        return range(int(box.top) // _CELL, int(box.bottom) // _CELL + 1), ((2 << (right - left)) - 1) << left
 
 
 def _dots(start: tuple[float, float], end: tuple[float, float]) -> Iterator[Box]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from smol.scoreboard.records import Record
 from smol.sizes import show_size
@@ -27,9 +28,10 @@ def is_peer(record: Record) -> bool:
     return record["backend"] not in ("native", "numba")
 
 
-def split_name(record: Record) -> tuple[str, str]:
+@lru_cache(maxsize=1024)
+def split_name(name: str) -> tuple[str, str]:
     """The model, and its variant if the name shows one: SmolLM2-135M and Q4_0."""
-    model, *variant = _VARIANT.split(plain(record["model"].removesuffix(".gguf")), maxsplit=1)
+    model, *variant = _VARIANT.split(plain(name.removesuffix(".gguf")), maxsplit=1)
     return model, "".join(variant)
 
 

@@ -1,6 +1,6 @@
 "use strict";
 (function () {
-  const PAGE_ROWS = 200; // A browser takes seconds to lay out thousands.
+  const PAGE_ROWS = Number(document.body.dataset.pageRows);
   const FIRST_FIGURE = 3;
   const form = document.getElementById("filters");
   const panels = Array.from(document.querySelectorAll("section"), readPanel);

@@ -12,6 +12,8 @@ from smol.scoreboard.names import describe_run, plain
 from smol.scoreboard.panels import Panel
 from smol.scoreboard.records import Record
 
+_PAGE_ROWS = 200  # Of a table, at first. A browser takes seconds to lay out thousands.
+
 
 def as_html(panels: Sequence[Panel], notes: Sequence[str] = ()) -> str:
     """`notes` are paragraphs for the top of the page."""
@@ -29,6 +31,7 @@ def as_html(panels: Sequence[Panel], notes: Sequence[str] = ()) -> str:
         n_records=sum(len(panel.records) for panel in panels),
         all_columns=COLUMNS,
         front_note=FRONT_NOTE,
+        page_rows=_PAGE_ROWS,
         notes=notes,
     )
 
@@ -38,7 +41,7 @@ def _rows(panel: Panel, columns: Sequence[Column]) -> Iterator[str]:
     points = {point.index: point for point in panel.points}
     for index, record in enumerate(panel.records):
         attributes = f'data-row="{index}" data-ram="{record["peak_ram_bytes"]}"'
-        attributes += f' data-speed="{record["decode_tok_s"] or 0}"'
+        attributes += f' data-speed="{record["decode_tok_s"] or 0}"' + " hidden" * (index >= _PAGE_ROWS)
         if point := points.get(index):
             attributes += f' data-loss="{point.loss}"' + ' class="front"' * point.on_front
         model = f'<td title="{escape(_provenance(record))}">{escape(plain(record["model"]))}</td>'

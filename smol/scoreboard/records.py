@@ -1,13 +1,12 @@
 """One measurement, as it is stored. docs/bench.md describes each key."""
 
-from functools import cache
+from functools import cache, lru_cache
 from types import UnionType
-from typing import Any, NamedTuple, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
+from typing import Any, NotRequired, TypedDict, get_args, get_origin, get_type_hints, is_typeddict
 
 RECORD_VERSION = 1
 
 _NEVER_NEGATIVE = ("bytes", "peak_ram_bytes", "prefill_tok_s", "decode_tok_s", "perplexity", "bits_per_byte")
-_MAX_WHOLE_NUMBER = 10**308  # Past it there is no float.
 
 
 class Device(TypedDict):
@@ -99,40 +98,37 @@ class Record(Conditions):
     text_span_bytes: NotRequired[int]
 
 
-class _Field(NamedTuple):
-    key: str
-    types: frozenset[type]
-    is_optional: bool
-    inner: Any  # Its own keys, if it has declared ones.
-
-
 def is_record(value: Any) -> bool:
     """Whether JSON has the declared types. Keys beyond the declared ones are welcome."""
     return type(value) is dict and _fits(value, Record) and all((value[key] or 0) >= 0 for key in _NEVER_NEGATIVE)
 
 
 def _fits(value: dict[str, Any], kind: Any) -> bool:
-    for key, types, is_optional, inner in _fields(kind):
-        if key not in value:
-            if not is_optional:
-                return False
-        elif (
-            type(item := value[key]) not in types
-            or (type(item) is int and abs(item) >= _MAX_WHOLE_NUMBER)
-            or (inner and not _fits(item, inner))
-        ):
-            return False
-    return True
+    return _has_shape(kind, tuple(value), tuple(map(type, value.values()))) and all(
+        _fits(value[key], inner) for key, inner in _inner_kinds(kind) if key in value
+    )
+
+
+@lru_cache(maxsize=1024)  # A board of any length has few shapes.
+def _has_shape(kind: Any, keys: tuple[str, ...], types: tuple[type, ...]) -> bool:
+    found = dict(zip(keys, types, strict=True))
+    return all(
+        found[key] in _json_types(field) if key in found else key in kind.__optional_keys__
+        for key, field in _fields(kind).items()
+    )
 
 
 @cache
-def _fields(kind: Any) -> list[_Field]:
-    return [
-        _Field(key, _json_types(field), key in kind.__optional_keys__, field if is_typeddict(field) else None)
-        for key, field in get_type_hints(kind).items()
-    ]
+def _fields(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind)
 
 
+@cache
+def _inner_kinds(kind: Any) -> list[tuple[str, Any]]:
+    return [(key, field) for key, field in _fields(kind).items() if is_typeddict(field)]
+
+
+@cache
 def _json_types(kind: Any) -> frozenset[type]:
     if isinstance(kind, UnionType):
         return frozenset().union(*map(_json_types, get_args(kind)))

@@ -41,17 +41,22 @@ def measure_speed(
     monitor: Monitor,
     reporter: Reporter,
 ) -> tuple[Rate, Rate]:
-    """Prefill, then decode. Each test starts at `depth`, and a short text is repeated to fill it."""
-    tokens = list(islice(cycle(text_tokens), depth + max(n_prefill, n_decode)))
-    prefill = [Step(tokens[depth : depth + n_prefill], depth)] if n_prefill else []
-    decode = [Step([tokens[slot]], slot) for slot in range(depth, depth + n_decode)]
-    if not (prefill or decode):
-        return Rate(), Rate()
+    """Prefill, then decode. Each test starts at `depth`, and a short text is repeated to fill it.
+
+    Each repeat takes the text's next tokens: the same ones would find their own experts in the cache.
+    """
+    tokens = list(islice(cycle(text_tokens), depth + repeats * max(n_prefill, n_decode)))
+
+    def stretches(size: int) -> list[list[int]]:
+        return [tokens[depth + i * size : depth + (i + 1) * size] for i in range(repeats if size else 0)]
+
+    prefill = [[Step(stretch, depth)] for stretch in stretches(n_prefill)]
+    decode = [[Step([token], slot) for slot, token in enumerate(stretch, depth)] for stretch in stretches(n_decode)]
     if depth:
         with reporter.task(f"Filling {depth:,} tokens of context"):
             executor.step(Step(tokens[:depth], 0))
     with reporter.task("Timing", repeats * (n_prefill + n_decode)) as advance:
-        return _rate(executor, prefill, repeats, monitor, advance), _rate(executor, decode, repeats, monitor, advance)
+        return _rate(executor, prefill, monitor, advance), _rate(executor, decode, monitor, advance)
 
 
 def measure_drafted_decode(
@@ -85,17 +90,15 @@ def measure_drafted_decode(
     )
 
 
-def _rate(
-    executor: Executor, steps: Sequence[Step], repeats: int, monitor: Monitor, advance: Callable[[int], None]
-) -> Rate:
-    if not steps:
+def _rate(executor: Executor, runs: Sequence[Sequence[Step]], monitor: Monitor, advance: Callable[[int], None]) -> Rate:
+    if not runs:
         return Rate()
-    executor.step(steps[0])  # The warm-up: loading and compiling are not timed.
-    n_tokens = sum(len(step.tokens) for step in steps)
+    executor.step(runs[0][0])  # The warm-up: loading and compiling are not timed.
+    repeats, n_tokens = len(runs), sum(len(step.tokens) for step in runs[0])
     before, began = executor.traffic(), time.perf_counter()
     rates = []
     with monitor.recording() as readings:
-        for _ in range(repeats):
+        for steps in runs:
             started = time.perf_counter()
             for step in steps:
                 executor.step(step)
