@@ -29,6 +29,7 @@ from smol.text import MAX_PROMPT_BYTES, read_text
 from tests.tiny_checkpoints import CHAT_TEMPLATE, write_tiny_checkpoint
 
 _MAX_SECONDS, _MAX_BYTES, _MAX_GROWTH = 2, 500e6, 15
+_UNSEEN_BYTES = 10e6  # So much fits into memory that start-up has freed.
 _TEMPLATES = {
     "'x' * 10**10": "{{ 'x' * 10**10 }}",
     "10**(10**10)": "{{ 10**(10**10) }}",
@@ -114,7 +115,7 @@ def _measure_growth(folder: Path, vocabulary: Path) -> bool:
             runs.append(_in_child(name, size, folder, vocabulary))
         small, large = runs
         is_met &= large["seconds"] < _MAX_GROWTH * small["seconds"] and large["bytes"] < _MAX_GROWTH * max(
-            small["bytes"], 1e6
+            small["bytes"], _UNSEEN_BYTES
         )
         print_row(
             [

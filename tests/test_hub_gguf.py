@@ -175,6 +175,13 @@ def test_a_broken_download_resumes(hub, tmp_path, trouble):
     assert not list((tmp_path / "cache").rglob("*.incomplete"))
 
 
+def test_converting_a_file_whose_tokenizer_cannot_run_is_noted(hub):
+    path = hub.folder / WHOLE
+    path.write_bytes(path.read_bytes().replace(b"smollm", b"recent"))
+    smol.convert("acme/tiny:Q4_K_M", None, "f16", dry_run=True, reporter=(reporter := RecordingReporter()))
+    assert "refuse to run it. The model has the unknown pre-tokenizer 'recent'" in reporter.notes[0]
+
+
 def test_a_gated_repository_says_how_to_log_in(hub):
     hub.file_refusal = 401, "GatedRepo"
     with pytest.raises(SmolError, match=r"is gated.*hf auth login"):

@@ -70,7 +70,7 @@ def test_a_long_text_is_encoded_in_pieces_to_the_same_ids(tmp_path, monkeypatch,
 
 @pytest.mark.parametrize("unit", ["Hello world, ", "ab", "<|im_start|>", "你好"])
 def test_a_text_is_found_too_long_only_if_it_is(tmp_path, unit):
-    tokenizer, long_text = tiny_tokenizer(tmp_path), unit * (30_000 // len(unit))
+    tokenizer, long_text = tiny_tokenizer(tmp_path), unit * (70_000 // len(unit))
     n_tokens = len(oracle().encode(long_text))
     assert not tokenizer.is_surely_longer(long_text, n_tokens)
     assert tokenizer.is_surely_longer(long_text * 100, 2 * n_tokens)

@@ -26,11 +26,12 @@ def parse_json(data: bytes) -> Any:
 
 
 def _check_structure(data: bytes) -> None:
-    # Without its escaped quotes, every second quote of the text closes a string.
-    marks = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
-    in_string, depth, n_values = False, 0, 0
-    for start in range(0, len(marks), _PIECE_BYTES):
-        piece = marks[start : start + _PIECE_BYTES]
+    in_string, depth, n_values, escape = False, 0, 0, b""
+    for start in range(0, len(data), _PIECE_BYTES):
+        # Without its escaped quotes, every second quote of the text closes a string.
+        text = (escape + data[start : start + _PIECE_BYTES]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * text.endswith(b"\\")
+        piece = np.frombuffer(text.translate(None, _NOT_STRUCTURE) + b" ", np.uint8)
         quoted = np.logical_xor.accumulate(piece == ord('"')) ^ in_string
         outside = piece[~quoted]
         opens, closes = ((outside == a) | (outside == b) for a, b in (b"[{", b"]}"))

@@ -22,18 +22,21 @@ class Run(NamedTuple):
 
 def find_runs(data: bytes | mmap, at: int, end: int, count: int) -> list[Run]:
     """Where `count` strings lie. If they would pass `end`, so does the last run."""
-    runs = []
+    runs, n_single, last, length_at = [], _SINGLY, end - 8, _LENGTH.unpack_from
     while count and at <= end:
         size, n_plain = _plain_run(data[at : min(at + _WINDOW_BYTES, end)], count) if count >= _SINGLY else (0, 0)
         if n_plain:
             runs.append(Run(at, at + size, is_plain=True))
             at, count = at + size, count - n_plain
         if count and size < _WINDOW_BYTES // 2:
-            start, n_single = at, min(count, _SINGLY)
-            for _ in range(n_single):
-                at += 8 + (_LENGTH.unpack_from(data, at)[0] if at + 8 <= end else 0)
+            start, n = at, min(count, n_single)
+            for _ in range(n):
+                at += 8 + length_at(data, at)[0] if at <= last else 8
             runs.append(Run(start, at, is_plain=False))
-            count -= n_single
+            count, n_single = (
+                count - n,
+                n_single + _SINGLY // 8,
+            )  # Where few are plain, trying costs more than it saves.
     return runs
 
 

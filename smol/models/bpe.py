@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PreTokenizer
 from smol.models.token_keys import BYTE_LEVEL_CHARS, BYTE_TOKENS, SPACE_MARK, damaged_vocabulary
 
-# Past either limit, loading the whole vocabulary once costs less.
+# Past either limit, loading the whole vocabulary once costs less. A large vocabulary raises the first to its size.
 SHORT_TEXT_CHARS = 8192
 MAX_PARTIAL_LOADS = 16
 
@@ -50,7 +50,8 @@ class Bpe:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:
             return []
-        is_short = sum(map(len, texts)) <= SHORT_TEXT_CHARS and self._n_loads < MAX_PARTIAL_LOADS
+        max_chars = max(SHORT_TEXT_CHARS, len(self._tokens))
+        is_short = sum(map(len, texts)) <= max_chars and self._n_loads < MAX_PARTIAL_LOADS
         self._n_loads = self._n_loads + 1 if is_short else MAX_PARTIAL_LOADS
         library = self._load(self._ids_spelled_in(texts)) if is_short else self._whole
         return [[id_ for piece in self._pieces(text) for id_ in library.encode(piece).ids] for text in texts]
@@ -94,9 +95,14 @@ class Bpe:
                 text += unicodedata.normalize("NFC", text)
             # The library drops a byte that has no token, and its neighbours can then merge.
             text = "".join(char for byte in text.encode() if (char := BYTE_LEVEL_CHARS[byte]) in self._alphabet)
-        starts = {text[at : at + size] for size in (2, 3) for at in range(len(text))}  # Spares most searches.
+        # A token passes if the text has each of its scraps. Then so does every part of it, as its merges need.
+        scraps = {text[at : at + 4] for at in range(len(text))}
+        scraps |= {scrap[:size] for scrap in scraps for size in (2, 3)}
         return [
-            id_ for id_, token in enumerate(self._tokens) if (token[:3] in starts and token in text) or len(token) == 1
+            id_
+            for id_, token in enumerate(self._tokens)
+            if (token[:4] in scraps and all(token[at : at + 4] in scraps for at in range(1, len(token) - 3)))
+            or len(token) == 1
         ]
 
     def _load(self, ids: Sequence[int]) -> Any:

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import NoReturn, Self
 
@@ -81,9 +80,12 @@ class ChatTemplate:
         """Found by trial, since a template may name a variable and never heed it."""
         greeting = [{"role": "user", "content": "Hello"}]
         for name, (off, on) in _THINKING_SWITCHES.items():
-            with suppress(SmolError):
+            try:
                 if name in self.source and self._render(greeting, {name: off}) != self._render(greeting, {name: on}):
                     return name
+            except SmolError as error:
+                if isinstance(error.__cause__, TemplateLimitError):
+                    break
         return None
 
     def _render(self, messages: Sequence[Message], switches: Mapping[str, object]) -> str:

@@ -13,7 +13,7 @@ from operator import length_hint
 from types import MethodType
 from typing import Any, TypeVar
 
-MAX_SECONDS = 1.0  # Of processor time. A long conversation adds to this and to the next.
+MAX_SECONDS = 0.5  # Of processor time. A long conversation adds to this and to the next.
 MAX_VALUE_CHARS = 1_000_000
 
 _SECONDS_PER_MESSAGE = 0.001

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
 from smol.models.added_tokens import NO_IDS, AddedTokens, Part
-from smol.models.bpe import SHORT_TEXT_CHARS, Bpe
+from smol.models.bpe import Bpe
 from smol.models.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 from smol.models.token_keys import (
     ADDED_IDS_KEY,
@@ -37,6 +37,7 @@ _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|role_end|>")
 _TURN_STARTS = ("<|im_start|>", "<start_of_turn>")
 # Never special, whatever a file says: a reply must show where its thoughts end, and templates look for them in it.
 _THINKING_TAGS = ("<think>", "</think>", "[THINK]", "[/THINK]")
+_COUNTED_CHARS = 1 << 15  # At a time.
 _TOKENS_PER_CUT = 64  # More than cutting a word or a special token in two can add.
 _SILENT_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.UNUSED)
 _BYTE_OF = {char: byte for byte, char in enumerate(BYTE_LEVEL_CHARS)}
@@ -99,8 +100,8 @@ class Tokenizer:
 
     def is_surely_longer(self, text: str, n_tokens: int) -> bool:
         """Whether `text` has more tokens than that, found without encoding much more than that many."""
-        for at in range(0, len(text), SHORT_TEXT_CHARS):
-            n_tokens -= len(self.encode(text[at : at + SHORT_TEXT_CHARS], parse_special=True)) - _TOKENS_PER_CUT
+        for at in range(0, len(text), _COUNTED_CHARS):
+            n_tokens -= len(self.encode(text[at : at + _COUNTED_CHARS], parse_special=True)) - _TOKENS_PER_CUT
             if n_tokens < 0:
                 return True
         return False
