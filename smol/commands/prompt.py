@@ -7,7 +7,7 @@ from pathlib import Path
 
 from smol.errors import SmolError
 from smol.reporter import Reporter
-from smol.text import decode_text, read_text
+from smol.text import read_prompt, read_text
 
 _PATIENCE_SECONDS = 2
 
@@ -17,7 +17,7 @@ def gather_prompt(typed: str | None, file: str | None, reporter: Reporter) -> st
     on_terminal = sys.stdin is not None and sys.stdin.isatty()
     if on_terminal and typed is None and file is None:
         return None
-    from_file = None if file is None else read_text(Path(file))
+    from_file = None if file is None else read_text(Path(file), is_prompt=True)
     if from_file == "":
         raise SmolError(f"{file} is empty, and a prompt needs at least 1 token. Give a file with some text.")
     piped = None if on_terminal or sys.stdin is None else _read_piped(reporter)
@@ -32,7 +32,6 @@ def _read_piped(reporter: Reporter) -> str:
         with suppress(OSError):  # Not every system can poll a pipe.
             if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
                 reporter.note("Waiting for piped input. If there is none, add `< /dev/null` to the command.")
-        data = sys.stdin.buffer.read()
+        return read_prompt(sys.stdin.buffer, "The piped input")
     except OSError:  # nohup leaves a stdin that cannot be read.
         return ""
-    return decode_text(data, "The piped input")

@@ -16,9 +16,12 @@ def encode_conversation(
     generator: Generator, template: ChatTemplate | None, messages: Sequence[Message], thinking: bool | None
 ) -> list[int]:
     """With no template, the messages are joined as they are, and the model completes that text."""
+    if template:
+        generator.check_length(template.render(messages, thinking))  # It may drop much, such as earlier thoughts.
+        return template.encode(messages, thinking)
     text = "".join(message["content"] + "\n\n" * (message["role"] == "system") for message in messages)
     generator.check_length(text)
-    return template.encode(messages, thinking) if template else generator.tokenizer.encode(text)
+    return generator.tokenizer.encode(text)
 
 
 class _Turn(NamedTuple):
