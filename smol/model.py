@@ -98,8 +98,9 @@ class Model:
         """How much of that is Python's and Numba's own, outside the budget. 0 for the native executor."""
         return self._executor.interpreter_ram_bytes()
 
-    def cached_experts(self) -> list[list[int]]:
-        return []
+    def cached_experts(self) -> list[list[bool]]:
+        """For each layer of experts, whether each is in memory now. Empty for a dense model."""
+        return self._executor.cached_experts()
 
     def close(self) -> None:
         try:

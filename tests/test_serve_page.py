@@ -11,7 +11,9 @@ import pytest
 import smol
 from tests.browser import browser, page  # noqa: F401
 from tests.far_side import wait_until
-from tests.servers import braked, newest_child, serving
+from tests.servers import CHAT, HELLO, braked, newest_child, serving
+from tests.test_budgets import SIZES, min_ram_bytes
+from tests.tiny_checkpoints import write_tiny_checkpoint
 
 # ruff: noqa: F811 (The fixtures are imported.)
 
@@ -112,3 +114,28 @@ def test_on_a_phone_with_a_key_markup_stays_text(page, tiny_gguf, tmp_path):
             assert page.eval_on_selector(selector, "element => element.scrollWidth") == 320
         button = page.locator("#clear").bounding_box()
         assert button["x"] + button["width"] <= 320 and button["y"] + button["height"] <= 568
+
+
+@pytest.mark.real
+def test_the_figures_and_the_map_of_a_paged_model(page, tmp_path):
+    folder = write_tiny_checkpoint(tmp_path / "experts", "granitemoe", **SIZES["granitemoe"])
+    path = smol.convert(folder, tmp_path / "experts.gguf", "f16").path
+    options = {"context": 256, "ram_bytes": min_ram_bytes(path) + 9_000_000, "flash_bytes_per_s": 1e11}
+    colours = """canvas => [...Array(8 * 12).keys()].map(at => canvas.getContext("2d").getImageData(
+        (at % 12 + 0.4) * canvas.width / 12, (Math.floor(at / 12) + 0.4) * canvas.height / 8, 1, 1).data[0])"""
+    with serving(path, draft="lookup", **options) as served:
+        assert served.ask(CHAT, {"messages": HELLO, "max_tokens": 8})[0] == 200
+        status = served.status()
+        held = [is_held for layer in status["cached_experts"] for is_held in layer]
+        assert 0 < sum(held) < len(held) == 8 * 12
+        assert status["reply"]["flash_bytes_per_s"] > 0
+        with patch("smol.server.status.Status.measure"):  # Reads ahead may still be changing the map.
+            held = [is_held for layer in served.status()["cached_experts"] for is_held in layer]
+            page.goto(served.url)
+            wait_for_text(page, "#experts-count", f"^{sum(held)} of 96$")
+            assert [red < 128 for red in page.eval_on_selector("#map", colours)] == held
+        shown = float(page.text_content("#flash").replace(",", ""))
+        assert shown == pytest.approx(status["reply"]["flash_bytes_per_s"] / 1e6, abs=0.5)
+        assert page.text_content("#flash-note") == page.text_content("#speed-note") == "emulated"
+        assert page.text_content("#drafts") == str(status["reply"]["accepted_tokens"])
+        assert served.log[0].endswith("emulated flash")

@@ -9,6 +9,8 @@
   const input = byId("message");
   let messages = [];
   let stopReply = null; // While there is one under way.
+  let followsEnd = true;
+  let lastScrollTop = 0;
   let pollTimer = 0;
   let nPolls = 0;
 
@@ -58,11 +60,17 @@
     return turn;
   }
 
-  // A reader who has scrolled up is left there.
-  function keepingEndInView(change) {
-    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-    change();
-    if (isAtEnd) log.scrollTop = log.scrollHeight;
+  // A reader who has scrolled up is left there, until they come back to the end.
+  function noteScroll() {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 10;
+    if (isAtEnd || log.scrollTop < lastScrollTop) followsEnd = isAtEnd;
+    lastScrollTop = log.scrollTop;
+  }
+
+  function showEnd() {
+    noteScroll();
+    if (followsEnd) log.scrollTop = log.scrollHeight;
+    lastScrollTop = log.scrollTop;
   }
 
   function setInput(text) {
@@ -93,17 +101,16 @@
     function onText(piece) {
       text += piece;
       const nThought = (THOUGHT.exec(text) || [""])[0].length;
-      keepingEndInView(() => {
-        thought.textContent = text.slice(0, nThought);
-        speech.textContent = text.slice(nThought);
-      });
+      thought.textContent = text.slice(0, nThought);
+      speech.textContent = text.slice(nThought);
+      showEnd();
     }
 
     function onEnd(ending) {
       answer.classList.remove("writing");
       if (text || ending.usage) {
         messages.push(question, { role: "assistant", content: text });
-        keepingEndInView(() => add(answer, "div", "note", describe(ending)));
+        add(answer, "div", "note", describe(ending));
       } else {
         // Nothing came of it, so the message can be changed and sent again.
         asked.remove();
@@ -112,12 +119,14 @@
       }
       const error = ending.error;
       if (error) showProblem(error.message + (error.code === "context_length_exceeded" ? " Clear starts afresh." : ""));
+      showEnd();
       setUnderWay(null);
     }
 
     setInput("");
     showProblem("");
     log.scrollTop = log.scrollHeight;
+    showEnd();
     setUnderWay(api.chat(messages.concat(question), onText, onEnd));
   }
 
@@ -156,6 +165,9 @@
   });
   byId("stop").addEventListener("click", () => stopReply && stopReply());
   byId("clear").addEventListener("click", clear);
+  log.addEventListener("scroll", noteScroll);
+  byId("experts").addEventListener("toggle", showEnd);
+  window.addEventListener("resize", showEnd);
   document.addEventListener("visibilitychange", poll);
   poll();
 })();

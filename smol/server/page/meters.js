@@ -4,7 +4,7 @@
 const byId = (id) => document.getElementById(id);
 
 const meters = (function () {
-  const MAX_ROW_PIXELS = 9;
+  const wideScreen = window.matchMedia("(min-width: 760px)");
   let experts = [];
   let earlierExperts = [];
 
@@ -12,8 +12,13 @@ const meters = (function () {
     if (byId(id).textContent !== text) byId(id).textContent = text;
   }
 
+  function writeNote(id, text, isEmulated) {
+    write(id, isEmulated ? "emulated" : text);
+    byId(id).classList.toggle("emulated", isEmulated);
+  }
+
   function figure(value) {
-    const digits = value >= 100 ? 0 : value >= 10 ? 1 : 2;
+    const digits = value >= 100 ? 0 : value >= 1 ? 1 : 2;
     return value.toLocaleString("en", { minimumFractionDigits: digits, maximumFractionDigits: digits });
   }
 
@@ -30,7 +35,7 @@ const meters = (function () {
     write("model", status.model);
     write("device", `${status.device} · ${status.isa} · context ${status.context.toLocaleString("en")}`);
     write("speed", reply.decode_tok_s ? figure(reply.decode_tok_s) : "–");
-    write("speed-note", reply.prefill_tok_s ? `prompt ${figure(reply.prefill_tok_s)}` : "");
+    writeNote("speed-note", reply.prefill_tok_s ? `prompt ${figure(reply.prefill_tok_s)}` : "", status.emulated);
     write("ram", figure(status.peak_ram_bytes / 1e6));
     showFlash(status, reply);
     showDrafts(status, reply);
@@ -38,18 +43,17 @@ const meters = (function () {
   }
 
   function showFlash(status, reply) {
-    const hits = reply.decode_tok_s ? `${Math.round(100 * reply.hit_rate)}% hits` : "";
-    const notes = [status.emulated ? "emulated" : "", status.is_paged ? hits : "all in RAM"];
+    const hits = status.is_paged && reply.decode_tok_s ? `${Math.round(100 * reply.hit_rate)}% hits` : "";
     write("flash", !status.is_paged ? "0" : reply.decode_tok_s ? figure(reply.flash_bytes_per_s / 1e6) : "–");
-    write("flash-note", notes.filter(Boolean).join(", "));
-    byId("flash-note").classList.toggle("emulated", status.emulated);
+    writeNote("flash-note", status.is_paged ? hits : "all in RAM", status.emulated);
+    write("hits", hits && `${hits}.`);
   }
 
   function showDrafts(status, reply) {
     const isKnown = status.has_draft && reply.decode_tok_s;
     write("drafts", isKnown ? String(reply.accepted_tokens) : "–");
     write("drafts-unit", isKnown ? "accepted" : "");
-    write("drafts-note", isKnown ? `${reply.tokens_per_pass.toFixed(1)} tok a pass` : status.has_draft ? "" : "off");
+    write("drafts-note", isKnown ? `${reply.tokens_per_pass.toFixed(2)} a pass` : status.has_draft ? "" : "off");
   }
 
   function showExperts(layers) {
@@ -66,7 +70,7 @@ const meters = (function () {
     if (!experts.length || !canvas.clientWidth) return;
     const scale = window.devicePixelRatio || 1;
     const width = (canvas.clientWidth * scale) / Math.max(...experts.map((layer) => layer.length));
-    const height = Math.max(2, Math.round(Math.min(width, MAX_ROW_PIXELS * scale)));
+    const height = Math.max(2, Math.round(Math.min(width, (wideScreen.matches ? 10 : 5) * scale)));
     const gap = width >= 4 * scale ? Math.round(scale) : 0;
     canvas.width = Math.round(canvas.clientWidth * scale);
     canvas.height = height * experts.length;
@@ -82,7 +86,7 @@ const meters = (function () {
     );
   }
 
-  byId("experts").open = window.matchMedia("(min-width: 760px)").matches;
+  byId("experts").open = wideScreen.matches;
   byId("experts").addEventListener("toggle", drawMap);
   window.addEventListener("resize", drawMap);
   return { show, showState };
