@@ -1,7 +1,8 @@
 """What smol keeps between runs, as named entries that can be listed, locked and removed.
 
 An entry is a folder, `KIND/NAME` under the cache: `models/...` holds a packed model, `executors/...` a build,
-`usage/...` how often a model's experts were used, and `conversions/...` the work of an interrupted conversion.
+`usage/...` how often a model's experts were used, `prompts/...` what a model made of long prompts, and
+`conversions/...` the work of an interrupted conversion.
 """
 
 import hashlib
@@ -22,7 +23,13 @@ from smol.models.hub import is_hub_id
 from smol.options import RunOptions
 from smol.reporter import SILENT, Reporter
 
-_KINDS = {"models": "model", "executors": "executor", "usage": "usage", "conversions": "conversion"}
+_KINDS = {
+    "models": "model",
+    "prompts": "prompts",
+    "executors": "executor",
+    "usage": "usage",
+    "conversions": "conversion",
+}
 
 
 @dataclass(frozen=True)

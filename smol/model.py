@@ -19,6 +19,7 @@ from smol.models.chat_template import ChatTemplate, Message
 from smol.models.tokenizer import Tokenizer
 from smol.options import DEFAULT_OPTIONS, RunOptions
 from smol.reporter import SILENT, Reporter
+from smol.stored_prompts import open_prompt_cache
 
 
 class Model:
@@ -35,7 +36,8 @@ class Model:
             executor, speculator = start_with_draft(self._file, options, self._machine, warm_start=True)
             self._executor = stack.enter_context(closing(executor))
             # The executor loads the weights meanwhile.
-            self._generator = Generator(executor, Tokenizer(self._file.metadata), speculator)
+            prompts = stack.enter_context(open_prompt_cache(self._file, options, executor))
+            self._generator = Generator(executor, Tokenizer(self._file.metadata), speculator, prompts)
             executor.peak_ram_bytes()  # Waits for that, so that no reply is timed with it.
             self._file.check_unchanged()
             self._undo = stack.pop_all()

@@ -73,7 +73,8 @@ EXECUTORS += map(emulated_kind, os.environ.get("SMOL_TEST_CPUS", "").split())
 
 @pytest.fixture(params=EXECUTORS, ids=lambda kind: kind.name)
 def executor_kind(request):
-    return request.param
+    """A test may narrow it by name, with an indirect parameter."""
+    return next(kind for kind in EXECUTORS if request.param in (kind, kind.name))
 
 
 @pytest.fixture

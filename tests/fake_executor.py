@@ -16,7 +16,7 @@ def scores_of(row, k, ids):
 class FakeExecutor(Executor):
     def __init__(self, logits_after, n_vocab, context):
         self.program = Program(
-            units=(), ops=(), scratch_width=0, batch=1, context=context, kv_type="f16", n_vocab=n_vocab
+            units=(), ops=(), scratch_width=0, batch=context, context=context, kv_type="f16", n_vocab=n_vocab
         )
         self.logits_after = logits_after
         self.cache = []

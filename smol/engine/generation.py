@@ -1,15 +1,20 @@
 """Continuing a prompt on an executor, without running again what its KV cache already holds."""
 
+from collections import abc
 from collections.abc import Iterator, Sequence
 from time import perf_counter
 from typing import TYPE_CHECKING
 
 from smol.engine.executor import Executor, Step
 from smol.engine.prefixes import cut_to_shared_prefix
+from smol.engine.prompt_cache import PromptCache
 from smol.engine.reply import Reply, Trip
+from smol.engine.rewinding import TAIL_SLOTS
 from smol.engine.sampling import Sampler, Sampling
-from smol.errors import SmolError
+from smol.errors import ContextOverflowError, SmolError
+from smol.formats.spec import ceil_div, round_up
 from smol.models.tokenizer import Tokenizer
+from smol.program import recurrent_ops
 
 if TYPE_CHECKING:
     from smol.engine.speculation.speculator import Speculator
@@ -20,14 +25,24 @@ TRIP_SECONDS = 0.03  # Long enough to hide a round trip, short enough that strea
 MAX_TRIP_TOKENS = 64
 MIN_CHECKED_CHARS = 100_000  # A shorter text is quick to encode, and its refusal then gives the exact count.
 
+_TOKEN_GROUP = 8  # The kernels take so many at a time.
+_MIN_MILESTONE_TOKENS = 64  # Stopping at one may cost a pass.
+
 
 class Generator:
     """Owns the executor's KV cache: after running steps of your own on that executor, call `forget`."""
 
-    def __init__(self, executor: Executor, tokenizer: Tokenizer, speculator: "Speculator | None" = None) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        tokenizer: Tokenizer,
+        speculator: "Speculator | None" = None,
+        prompts: PromptCache | None = None,
+    ) -> None:
         self.executor = executor
         self.tokenizer = tokenizer
         self.speculator = speculator
+        self._prompts = prompts
         # The tokens in the cache's first slots. Cut before each call of the executor and extended after it,
         # so it is true whether or not an interrupted call took effect.
         self._cached: list[int] = []
@@ -48,7 +63,7 @@ class Generator:
         """Refuse a text that cannot fit, before the long work of encoding it."""
         context = self.executor.program.context
         if len(text) > MIN_CHECKED_CHARS and len(text) > context * max(map(len, self.tokenizer.tokens)):
-            raise SmolError(
+            raise ContextOverflowError(
                 f"The prompt has {len(text):,} characters, far more than the context of {context:,} tokens holds. "
                 "Shorten it, or raise the context with -c."
             )
@@ -62,7 +77,7 @@ class Generator:
         if not prompt:
             raise SmolError("The prompt is empty, and the model needs at least 1 token. Give it some text.")
         if len(prompt) > context:
-            raise SmolError(
+            raise ContextOverflowError(
                 f"The prompt has {len(prompt):,} tokens, but the context holds {context:,}. "
                 f"Shorten it, or raise the context with -c, to {len(prompt)} plus room for the reply."
             )
@@ -82,7 +97,10 @@ class Generator:
         speculation = self.speculator and self.speculator.begin(sampler, stop_ids, n_prompt, end)
         while len(sequence) < end:
             # Asked anew for each trip, since another reply may have used the cache in between.
-            start = self._keep_shared_prefix(sequence[:-1])
+            start, n_before = self._keep_shared_prefix(sequence[:-1]), 0
+            if is_prefill := len(sequence) == n_prompt or start < len(sequence) - 1:
+                n_before = yield from self._prefill(sequence)
+                start = len(self._cached)
             is_decoding = n_prompt <= start == len(sequence) - 1
             made = speculation.verify(sequence) if speculation and is_decoding else None
             is_plain, began = made is None, perf_counter()
@@ -99,7 +117,42 @@ class Generator:
             n_run = len(sequence) - 1 - start
             if speculation and is_plain:
                 speculation.after_plain(sequence, n_run, len(made), perf_counter() - began)
+            if self._prompts and is_prefill:
+                self._prompts.save(self._cached, n_before + n_run, is_milestone=True)
             yield Trip(made, n_run, self.executor.traffic(), len(made) if is_plain else 1)
+
+    def _prefill(self, sequence: list[int]) -> abc.Generator[Trip, None, int]:
+        """Restores or runs all but the last pass, a trip each, so that the reader can leave. Returns how many ran."""
+        held, batch, n_run = self._cached, self.executor.program.batch, 0
+        n_stored = self._prompts.restore(held, sequence[:-1]) if self._prompts else 0
+        milestones = self._milestones(sequence, n_stored)
+        while True:
+            start = self._keep_shared_prefix(sequence[:-1])
+            goal = next((slot for slot in milestones if slot > start), len(sequence))
+            # Passes of equal length: a short last one would pay for all the weights again.
+            length = min(batch, round_up(ceil_div(goal - start, ceil_div(goal - start, batch)), _TOKEN_GROUP))
+            if (stop := min(goal, start + length)) == len(sequence):
+                return n_run
+            self.executor.step(Step(sequence[start:stop], start, n_scored=0, settled=stop if stop == goal else None))
+            held += sequence[start:stop]
+            n_run += stop - start
+            if self._prompts:
+                self._prompts.save(held, n_run, is_milestone=stop == goal)
+            traffic = self.executor.traffic()
+            if self.speculator:
+                self.speculator.new_traffic()  # It learns from the last pass alone.
+            yield Trip([], stop - start, traffic, 0)
+
+    def _milestones(self, sequence: list[int], n_stored: int) -> list[int]:
+        """Where a recurrent state is worth keeping: after the first message, and where a stored prompt parts."""
+        if not recurrent_ops(self.executor.program):
+            return []
+        stop_ids, milestones = self.tokenizer.stop_ids, [len(self._cached)]
+        first_message = next((slot + 1 for slot, token in enumerate(sequence) if token in stop_ids), 0)
+        for slot in sorted((first_message, n_stored)):
+            if milestones[-1] + _MIN_MILESTONE_TOKENS <= slot < len(sequence) - TAIL_SLOTS:
+                milestones.append(slot)
+        return milestones[1:]
 
     def _keep_shared_prefix(self, tokens: list[int]) -> int:
         """Cuts the record of the cache to what it shares with `tokens`, and returns that length."""

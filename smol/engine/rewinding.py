@@ -13,7 +13,7 @@ from smol.engine.step_checks import check_greedy, check_slot, check_step
 from smol.errors import SmolError
 from smol.program import PAGE_SLOTS, Buffer, recurrent_ops
 
-_TAIL_SLOTS = 12  # A template's opening of the reply, which the next turn may write otherwise, is shorter.
+TAIL_SLOTS = 12  # A template's opening of the reply, which the next turn may write otherwise, is shorter.
 _LONG_REREAD = 64  # A place that took so much to return to is worth a snapshot.
 
 
@@ -42,7 +42,7 @@ class RewindingExecutor(WrappedExecutor):
             first = self._reread(first, step.start, fork)
         whole = replace(step, tokens=[*self._tokens[first:], *step.tokens], start=first)
         is_prompt = step.parents is None and len(whole.tokens) > 1
-        wanted = step.n_settled - (_TAIL_SLOTS if is_prompt and step.settled is None else 0)
+        wanted = step.n_settled - (TAIL_SLOTS if is_prompt and step.settled is None else 0)
         with self._running(step, wanted, fork) as n_settled:
             scores = self._executor.step(replace(whole, settled=n_settled))
         self._wants_snapshot = is_prompt

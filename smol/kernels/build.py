@@ -29,13 +29,17 @@ class BuildError(SmolError):
     """There is no native executor to be had on this machine."""
 
 
-def native_executor(reporter: Reporter = SILENT, platform: str | None = None) -> Path:
-    """The cached program for one of PLATFORMS, or else for this machine. It is built first if need be."""
+def sources_digest(platform: str | None) -> str:
     digest = hashlib.sha256(repr((FLAGS, PLATFORMS[platform] if platform else os.environ.get("CC", ""))).encode())
     for source in sorted(SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def native_executor(reporter: Reporter = SILENT, platform: str | None = None) -> Path:
+    """The cached program for one of PLATFORMS, or else for this machine. It is built first if need be."""
     name = f"for-{platform}" if platform else f"{sys.platform}-{machine()}"
-    path = cache_dir() / "executors" / f"{name}-{digest.hexdigest()[:12]}" / "executor"
+    path = cache_dir() / "executors" / f"{name}-{sources_digest(platform)}" / "executor"
     if not _is_built(path):
         compiler = cross_compiler(platform) if platform else find_compiler()
         with reporter.task(f"Building the {platform or 'native'} executor (only once)"), _one_at_a_time(path):
