@@ -59,13 +59,16 @@ def test_quality_is_scored_on_each_chunk_s_second_half(size, tiny_gguf, tmp_path
 
 
 def test_both_speed_tests_start_at_the_depth_and_each_repeat_takes_the_text_s_next_tokens():
-    executor = Mock(traffic=Traffic)
-    measure_speed(
+    executor = Mock(traffic=lambda: Traffic(bytes_read=60 * executor.step.call_count))
+    rates = measure_speed(
         executor, [5, 6, 7, 8], n_prefill=3, n_decode=2, depth=2, repeats=2, monitor=MagicMock(), reporter=Reporter()
     )
     steps = [(call.args[0].start, call.args[0].tokens) for call in executor.step.call_args_list]
     fill, prefill, decode = (0, [5, 6]), [(2, [7, 8, 5]), (2, [6, 7, 8])], [(2, [7]), (3, [8]), (2, [5]), (3, [6])]
-    assert steps == [fill, prefill[0], *prefill, decode[0], *decode]  # Each has a warm-up.
+    back = (1, [6])  # Like each test's warm-up, it is neither timed nor counted.
+    assert steps[:6] == [fill, prefill[0], back, prefill[0], back, prefill[1]]
+    assert steps[6:] == [decode[0], back, *decode[:2], back, *decode[2:]]
+    assert [rate.bytes_per_token for rate in rates] == [20, 60]
 
 
 def test_the_scoreboard_holds_what_bench_printed(tiny_gguf, smol_home):

@@ -11,7 +11,6 @@ import pytest
 
 import smol as api
 from smol.benchmark import trials
-from smol.benchmark.sweeps import sweep
 from tests.command_line import smol
 from tests.test_devices import make_box
 from tests.tiny_checkpoints import write_tiny_checkpoint
@@ -147,6 +146,6 @@ def test_a_note_is_given_once_for_a_setting(experts):
 
 def test_a_sweep_has_one_machine_and_one_chunk_size(tiny_gguf):
     with pytest.raises(api.SmolError, match="context"):
-        sweep([tiny_gguf], [api.RunOptions(context=32), api.RunOptions(context=64)])
+        api.sweep([tiny_gguf], [api.RunOptions(context=32), api.RunOptions(context=64)])
     with pytest.raises(api.SmolError, match="nothing to measure"):
-        sweep([])
+        api.sweep([])

@@ -39,11 +39,12 @@ def main() -> None:
         calibration=arguments.calibration,
         threads=arguments.threads,
     )
-    steps = stages.make_models, stages.score, stages.time, lambda: write_pages(stages, arguments.out)
     try:
-        for name, step in zip(STAGES, steps, strict=True):
+        for name, step in (("models", stages.make_models), ("quality", stages.score), ("speed", stages.time)):
             if name in arguments.stages:
                 step()
+        if "pages" in arguments.stages:
+            write_pages(stages, arguments.out)
     except SmolError as error:
         raise SystemExit(f"Error: {error}") from error
 

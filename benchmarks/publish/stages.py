@@ -11,7 +11,6 @@ from pathlib import Path
 import smol
 from benchmarks.publish import lineup, peer
 from benchmarks.publish.lineup import Entry, File
-from smol.benchmark.sweeps import sweep
 from smol.benchmark.workload import DEFAULT_CHUNK_TOKENS
 from smol.commands.progress import ConsoleReporter
 from smol.scoreboard.board import append_record
@@ -45,7 +44,7 @@ class Stages:
             if missing:
                 print("Scoring", file.title, flush=True)
                 path, settings, board = self.models / file.name, map(self._for_scoring, missing), self._board("quality")
-                sweep([path], settings, text=self.excerpt, speed=False, board=board, reporter=_REPORTER)
+                smol.sweep([path], settings, text=self.excerpt, speed=False, board=board, reporter=_REPORTER)
         if any(entry.file == CHECKED_FILE for entry in self.entries) and not self.peer_score_path.exists():
             score = peer.perplexity(self.llama_cpp, self.models / CHECKED_FILE.name, self.excerpt, DEFAULT_CHUNK_TOKENS)
             self.peer_score_path.write_text(str(score))

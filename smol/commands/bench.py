@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import smol
 from smol.commands.lists import ExpertsList, FlashList, RamList, RouteBiasList, SparsityList, ThreadsList, multiply
 from smol.commands.options import Backend, Board, Draft, Folder, Headless, Json, Kv, On, run_options
 from smol.commands.progress import ConsoleReporter
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
 
 def bench(
     models: Annotated[
-        list[str], typer.Argument(metavar="MODEL...", help="Hugging Face ids, checkpoint folders or GGUF files.")
+        list[str],
+        typer.Argument(metavar="MODEL", help="One or more Hugging Face ids, checkpoint folders or GGUF files."),
     ],
     n_prefill: Annotated[
         int, typer.Option("-p", "--n-prompt", metavar="TOKENS", min=0, help="Tokens to prefill. 0 skips that test.")
@@ -78,9 +80,7 @@ def bench(
         route_bias=route_bias,
         sparsity=sparsity,
     )
-    from smol.benchmark.sweeps import sweep
-
-    result = sweep(
+    result = smol.sweep(
         models,
         settings,
         n_prefill=n_prefill,

@@ -14,9 +14,9 @@ from smol.scoreboard.text_plot import front_letters, plot_lines
 
 _PLOT_WIDTH = 100
 _UNLIMITED = 1 << 30
-_NAME_ROOM = 30  # Columns go until the names have this much.
+_NAME_ROOM = 42  # Columns go until the names have this much.
 _LEAST_NAME_ROOM = 12
-_FIRST_TO_GO = (columns.SPREAD, columns.SIZE, columns.KL, columns.BITS, columns.READS, columns.PREFILL)
+_FIRST_TO_GO = (columns.SPREAD, columns.SIZE, columns.KL, columns.BITS, columns.READS)
 _KEY = f"* marks {columns.FRONT_NOTE}. Speeds are in tok/s."
 _PLOT_KEY = "In a plot, letters are the front, o other rows, x another program's, and ^ is off the scale."
 
@@ -44,22 +44,25 @@ def _table(panel: Panel, front: dict[int, str], width: int, *, with_letters: boo
     marks = ["", *(f"* {front[i] * with_letters}" if i in front else "" for i in range(len(panel.records)))]
     mark_width = (2 + 2 * with_letters) * bool(front)
 
+    models = ["model", *(_encodable(plain(record["model"])) for record in panel.records)]
+    runs = ["run", *(_encodable(describe_run(record)) for record in panel.records)]
+    model_width = min(_NAME_ROOM, max(map(cell_len, models)))
+    wanted_room = min(_NAME_ROOM, model_width + 2 + max(map(cell_len, runs)))
+
     def name_room() -> int:
         return width - mark_width - sum(own + 2 for own in widths.values())
 
     other_metric = columns.BITS_A_BYTE if panel.has_one_tokenizer else columns.PERPLEXITY
-    for column in (*_FIRST_TO_GO, other_metric, columns.RAM):
-        if name_room() < (_NAME_ROOM if column != columns.RAM else _LEAST_NAME_ROOM) and len(widths) > 2:
+    for column in (*_FIRST_TO_GO, other_metric, columns.PREFILL, columns.RAM):
+        wanted = _LEAST_NAME_ROOM if column == columns.RAM else wanted_room
+        if name_room() < wanted and len(widths) > 2:
             widths.pop(column, None)
     room = name_room()
-    models = ["model", *(_encodable(plain(record["model"])) for record in panel.records)]
-    runs = ["run", *(_encodable(describe_run(record)) for record in panel.records)]
-    model_width = min(40, max(map(cell_len, models)))
-    is_aligned = width == _UNLIMITED or model_width + 2 + max(map(cell_len, runs)) <= room
     rows = zip(*([cell.rjust(own) for cell in cells[column]] for column, own in widths.items()), strict=True)
     for mark, row, model, run in zip(marks, rows, models, runs, strict=True):
         figures = mark.ljust(mark_width) + "  ".join(row)
-        names = f"{model}{' ' * (model_width - cell_len(model)) * is_aligned}  {run}"
+        padding = min(model_width, room - 2 - cell_len(run)) - cell_len(model)
+        names = f"{model}{' ' * padding}  {run}"
         if room < _LEAST_NAME_ROOM:
             yield from (figures, *_indent(_wrap(names, width - 2), 2))
         else:

@@ -8,7 +8,7 @@ from itertools import cycle, islice
 
 from smol.devices.heat import Monitor
 from smol.devices.sensors import Reading
-from smol.engine.executor import Executor, Step
+from smol.engine.executor import Executor, Step, Traffic
 from smol.engine.generation import Generator
 from smol.engine.sampling import Sampling
 from smol.reporter import Reporter
@@ -52,11 +52,13 @@ def measure_speed(
 
     prefill = [[Step(stretch, depth)] for stretch in stretches(n_prefill)]
     decode = [[Step([token], slot) for slot, token in enumerate(stretch, depth)] for stretch in stretches(n_decode)]
+    # Going back makes a recurrent model reread some tokens, so that is done before each repeat's clock starts.
+    rewind = Step([tokens[depth - 1]], depth - 1) if depth else None
     if depth:
         with reporter.task(f"Filling {depth:,} tokens of context"):
             executor.step(Step(tokens[:depth], 0))
     with reporter.task("Timing", repeats * (n_prefill + n_decode)) as advance:
-        return _rate(executor, prefill, monitor, advance), _rate(executor, decode, monitor, advance)
+        return _rate(executor, prefill, rewind, monitor, advance), _rate(executor, decode, rewind, monitor, advance)
 
 
 def measure_drafted_decode(
@@ -90,27 +92,35 @@ def measure_drafted_decode(
     )
 
 
-def _rate(executor: Executor, runs: Sequence[Sequence[Step]], monitor: Monitor, advance: Callable[[int], None]) -> Rate:
+def _rate(
+    executor: Executor,
+    runs: Sequence[Sequence[Step]],
+    rewind: Step | None,
+    monitor: Monitor,
+    advance: Callable[[int], None],
+) -> Rate:
     if not runs:
         return Rate()
     executor.step(runs[0][0])  # The warm-up: loading and compiling are not timed.
     repeats, n_tokens = len(runs), sum(len(step.tokens) for step in runs[0])
-    before, began = executor.traffic(), time.perf_counter()
-    rates = []
+    traffic, times = Traffic(), []
     with monitor.recording() as readings:
         for steps in runs:
-            started = time.perf_counter()
+            if rewind:
+                executor.step(rewind)
+            untimed, started = executor.traffic() - traffic, time.perf_counter()
             for step in steps:
                 executor.step(step)
-            rates.append(n_tokens / (time.perf_counter() - started))
+            times.append(time.perf_counter() - started)
+            traffic = executor.traffic() - untimed
             advance(n_tokens)
-        traffic, seconds = executor.traffic() - before, time.perf_counter() - began
+    rates = [n_tokens / seconds for seconds in times]
     return Rate(
         mean=statistics.fmean(rates),
         stdev=statistics.stdev(rates) if repeats > 1 else 0.0,
         bytes_per_token=traffic.bytes_read / (repeats * n_tokens),
         hit_rate=traffic.hit_rate,
-        flash_busy=min(1.0, traffic.busy_seconds / seconds),
+        flash_busy=min(1.0, traffic.busy_seconds / sum(times)),
         link_ms=1000 * traffic.link_seconds / (repeats * n_tokens),
         readings=readings,
     )
