@@ -12,7 +12,6 @@ from smol.formats.model_file import GUARD_TENSOR, ModelFile, Place, Tensor
 from smol.formats.registry import F32
 from smol.formats.spec import Bytes, Floats
 from smol.models.architecture import Edit
-from smol.models.checkpoint_config import CheckpointConfig
 from smol.models.checkpoint_family import Family, read_family
 from smol.models.checkpoint_rope import rope_factors
 from smol.models.checkpoint_tensors import Matrix, find_tensors
@@ -24,11 +23,6 @@ from smol.models.vocabulary import vocabulary_metadata
 from smol.reporter import SILENT, Reporter
 
 _BLOCK = re.compile(r"^blk\.\d+\.")
-
-
-def read_config(folder: Path) -> tuple[CheckpointConfig, Metadata]:
-    family = read_family(folder)
-    return family.config, family.metadata
 
 
 class Checkpoint(ModelFile):

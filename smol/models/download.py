@@ -5,7 +5,7 @@ from pathlib import Path
 
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
-from smol.models.checkpoint import read_config
+from smol.models.checkpoint_family import read_family
 from smol.models.hub_repo import HubRepo
 from smol.models.shards import INDEX_FILE, SINGLE_FILE, read_index
 from smol.models.tokenizer_files import SETTINGS_FILES, TOKENIZER_FILES
@@ -22,7 +22,7 @@ def download_checkpoint(
     """
     repo = HubRepo(repo_id, reporter)
     folder = _config_folder(repo)
-    config, _ = read_config(folder)
+    config = read_family(folder).config
     repo.revision = folder.name  # One commit for all files, even if the repository changes meanwhile.
     if not any(all(map(repo.find, names)) for names in TOKENIZER_FILES):
         raise repo.unreachable or SmolError(f"{repo_id} has no tokenizer files. Use a GGUF file of the model.")

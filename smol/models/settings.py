@@ -8,7 +8,7 @@ from smol.errors import SmolError
 from smol.formats.metadata import Metadata
 
 MAX_LAYERS = 1024
-MAX_EXPERTS = 4096
+MAX_EXPERTS = 1024  # The most that executors route by sigmoids or groups.
 MAX_HEAD_DIM = 1 << 14
 MAX_COUNT = 2**31 - 1
 
