@@ -14,9 +14,10 @@ import pytest
 
 from smol.cli import main
 from smol.server.jobs import MAX_WAITING, JobQueue
+from smol.server.listener import urls
 from tests.command_line import finish, smol, started
 from tests.far_side import wait_until
-from tests.servers import CHAT, HELLO, Served, braked, events, newest_child, outcome, serving
+from tests.servers import CHAT, COMPLETIONS, HELLO, Served, braked, events, newest_child, outcome, serving
 from tests.test_devices import make_box
 
 ASK = {"messages": HELLO, "seed": 2, "max_tokens": 30, "temperature": 3}
@@ -75,6 +76,17 @@ def test_a_dropped_client_stops_its_reply(served, expected, streams):
         served.wait_until_idle()
     assert brake.n_begun == 6
     assert text_of(served.ask(CHAT, ASK)) == expected
+
+
+def test_a_dropped_client_stops_a_long_prefill(tiny_gguf, expected):
+    with serving(tiny_gguf, context=4096) as served, braked(0) as brake:
+        connection = served.start(COMPLETIONS, {"prompt": [7] * 4000})
+        brake.wait_until_holding()
+        hang_up(connection)
+        brake.allow()
+        served.wait_until_idle()
+        assert (brake.n_begun, served.status()["reply"]["completion_tokens"]) == (1, 0)
+        assert text_of(served.ask(CHAT, ASK)) == expected
 
 
 def test_a_reader_that_stalls_is_dropped(served, expected, monkeypatch):
@@ -199,3 +211,11 @@ def test_escapes_in_a_reply_or_a_name_stay_text_on_a_terminal(tiny_gguf, tmp_pat
     assert shown.out == r"\x1b]0;title\x07\x9b2J\x0d" + "\n"
     assert "\x1b" not in shown.err
     assert r"a\x1b[2Jb.gguf.gone" in smol("run", f"{path}.gone", "Hi").error()
+
+
+def test_an_open_server_names_addresses_that_a_phone_can_use():
+    cards = {"lo": ["127.0.0.1"], "wlan0": ["192.168.1.7"]}
+    cards = {name: [SimpleNamespace(family=socket.AF_INET, address=address)] for name, (address,) in cards.items()}
+    with patch("psutil.net_if_addrs", return_value=cards):
+        found = [urls(SimpleNamespace(getsockname=lambda host=host: (host, 80))) for host in ("0.0.0.0", "::1")]
+    assert found == [["http://127.0.0.1:80", "http://192.168.1.7:80"], ["http://[::1]:80"]]

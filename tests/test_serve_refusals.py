@@ -120,7 +120,7 @@ def test_a_bad_prompt(served, prompt):
 def test_a_prompt_past_the_context(served, n_words, streams):
     for path, body in ((CHAT, said("word " * n_words)), (COMPLETIONS, {"prompt": "word " * n_words})):
         status, error = refusal(served, path, body | {"stream": streams})
-        assert status == 400
+        assert (status, error["code"]) == (400, "context_length_exceeded")
         assert "512" in error["message"]
 
 
