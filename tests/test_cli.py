@@ -3,6 +3,7 @@
 import os
 import re
 import select
+import shlex
 import signal
 import socket
 from pathlib import Path
@@ -11,6 +12,7 @@ import psutil
 import pytest
 import typer.main
 
+from scripts import reference
 from smol.commands.app import app
 from tests.command_line import TIMEOUT_SECONDS, finish, smol, smol_process, started
 
@@ -33,15 +35,31 @@ def test_a_cached_model_runs_without_the_converter_s_imports(tiny_gguf):
     assert not {"numba", "rich", "gguf", "huggingface_hub", "torch", "filelock"} & set(result.stderr.split())
 
 
-def test_the_manual_names_every_flag():
-    docs = Path(__file__).parent.parent / "docs"
-    words = set(re.findall(r"[\w-]+", "".join(page.read_text() for page in docs.glob("*.md"))))
-    commands = [typer.main.get_command(app)]
-    for command in commands:
-        commands += getattr(command, "commands", {}).values()
-    flags = {flag for command in commands for option in command.params for flag in option.opts if flag[0] == "-"}
-    assert len(flags) > 30
-    assert flags - words == set()
+def test_the_reference_is_the_real_help():
+    assert reference.PAGE.read_text("utf-8") == reference.render(), "Run `python -m scripts.reference`."
+    assert "ssh://[user@]host[:port]" in smol("probe", "--help").stdout
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_each_command_s_help_ends_in_examples_that_parse(name):
+    lines = smol(name, "--help").stdout.split("Examples:\n")[1].splitlines()
+    assert lines
+    for line in lines:
+        command, words = typer.main.get_command(app), shlex.split(line)[1:]
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context(name, words)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("sc", ["scoreboard"]), ("run m --dr", ["--draft"]), ("convert m --type tq", ["tq2_0", "tq1_0"])],
+)
+def test_a_shell_completes_commands_flags_and_types(monkeypatch, typed, offered):
+    monkeypatch.setenv("_SMOL_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"smol {typed}")
+    monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
+    assert smol().stdout.split() == offered
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from typing import Annotated
 import typer
 
 from smol.commands import bench, cache, convert, inspect, plan, probe, prune, repack, run, scoreboard, serve
+from smol.commands.examples import epilog
 from smol.commands.terminal import write
 from smol.version import VERSION
 
 # Plain help: Rich's takes longer to import than all the rest of `smol --help`.
 app = typer.Typer(
-    add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -37,14 +37,17 @@ def smol(
     """
 
 
-app.command()(run.run)
-app.command()(serve.serve)
-app.command()(convert.convert)
-app.command()(repack.repack)
-app.command()(prune.prune)
-app.command()(inspect.inspect)
-app.command()(probe.probe)
-app.command()(plan.plan)
-app.command()(bench.bench)
-app.command()(scoreboard.scoreboard)
-app.add_typer(cache.app, name="cache")
+for command in (
+    run.run,
+    serve.serve,
+    convert.convert,
+    repack.repack,
+    prune.prune,
+    inspect.inspect,
+    probe.probe,
+    plan.plan,
+    bench.bench,
+    scoreboard.scoreboard,
+):
+    app.command(epilog=epilog(command.__name__))(command)
+app.add_typer(cache.app, name="cache", epilog=epilog("cache"))

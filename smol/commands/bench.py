@@ -65,10 +65,6 @@ def bench(
     """Measure speed, memory and perplexity, for the scoreboard.
 
     Several models, or a comma list, make a sweep over every combination. In a list, `default` leaves the option out.
-
-    \b
-    smol bench model.gguf
-    smol bench q4.gguf q2.gguf --ram 250MB,default -t 1,2
     """
     base = run_options(backend, None, context, kv, None, None, None, 0.0, 0.0, draft, device, folder, headless)
     settings = multiply(

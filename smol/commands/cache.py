@@ -8,7 +8,7 @@ from smol.commands.options import Folder, Json, On
 from smol.commands.progress import ConsoleReporter
 from smol.commands.terminal import megabytes, printable, write, write_json, write_table
 
-app = typer.Typer(no_args_is_help=True, help="List or remove the models, executors and prompts that smol has kept.")
+app = typer.Typer(no_args_is_help=True, help="List or remove what smol has kept.")
 
 
 @app.command("list")

@@ -7,7 +7,7 @@ import typer
 
 import smol
 from smol.commands.inspect import describe_clusters
-from smol.commands.options import Force, Json
+from smol.commands.options import SOURCE_HELP, Force, Json
 from smol.commands.progress import ConsoleReporter
 from smol.commands.terminal import megabytes, write_fields, write_json
 from smol.errors import SmolError
@@ -16,13 +16,16 @@ from smol.sizes import parse_size
 
 
 def convert(
-    source: Annotated[
-        str, typer.Argument(metavar="SOURCE", help="A Hugging Face id, a checkpoint folder or a GGUF file.")
-    ],
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help=SOURCE_HELP)],
     output: Annotated[str | None, typer.Option("-o", "--output", metavar="OUT", help="The GGUF file to write.")] = None,
     type_name: Annotated[
         str | None,
-        typer.Option("--type", metavar="TYPE", help=f"{', '.join(TYPE_NAMES)}. Default: {DEFAULT_TYPE}."),
+        typer.Option(
+            "--type",
+            metavar="TYPE",
+            help=f"{', '.join(TYPE_NAMES)}. Default: {DEFAULT_TYPE}.",
+            autocompletion=lambda: TYPE_NAMES,
+        ),
     ] = None,
     fit: Annotated[
         str | None, typer.Option("--fit", metavar="SIZE", help="Make the best file of at most this size, like 164MB.")

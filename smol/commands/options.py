@@ -9,7 +9,9 @@ from smol.devices.address import parse_device
 from smol.errors import SmolError
 from smol.sizes import parse_size
 
-Source = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face id, a checkpoint folder or a GGUF file.")]
+SOURCE_HELP = "A Hugging Face id (owner/repo, or owner/repo:QUANT for a GGUF), a checkpoint folder or a GGUF file."
+
+Source = Annotated[str, typer.Argument(metavar="MODEL", help=SOURCE_HELP)]
 ModelPath = Annotated[str, typer.Argument(metavar="MODEL", help="A GGUF file, stock or packed.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the output if it exists.")]
@@ -51,9 +53,7 @@ Draft = Annotated[
     typer.Option("--draft", metavar="MODEL|lookup", help="Guess tokens ahead, by a small model or from the text."),
 ]
 
-On = Annotated[
-    str, typer.Option("--on", metavar="DEVICE", help="local, ssh://\\[user@]host\\[:port] or adb://\\[serial].")
-]
+On = Annotated[str, typer.Option("--on", metavar="DEVICE", help="local, ssh://[user@]host[:port] or adb://[serial].")]
 Folder = Annotated[
     str | None, typer.Option("--dir", metavar="FOLDER", help="Holds the models, on that device. Default: smol's own.")
 ]

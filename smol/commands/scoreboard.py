@@ -24,12 +24,7 @@ def scoreboard(
     svg: Annotated[str | None, typer.Option("--svg", metavar="FILE", help="Write the charts.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show speed against quality, from what bench has recorded.
-
-    \b
-    smol scoreboard
-    smol scoreboard --board mine.jsonl --board theirs.jsonl --html board.html
-    """
+    """Show speed against quality, from what bench has recorded."""
     from smol.scoreboard.board import board_path
     from smol.scoreboard.export import check_outputs, render, save
     from smol.scoreboard.panels import make_panels

@@ -55,9 +55,7 @@ def serve(
 ) -> None:
     """Serve OpenAI's API, and a live chat page.
 
-    \b
-    Example: smol serve HuggingFaceTB/SmolLM2-135M-Instruct
-    Then open http://127.0.0.1:8080, or give an app the base URL http://127.0.0.1:8080/v1.
+    Open its address for a chat, or give an app the base URL http://127.0.0.1:8080/v1.
     """
     options = run_options(
         backend, threads, context, kv, ram, flash, experts, route_bias, sparsity, draft, device, folder, headless
