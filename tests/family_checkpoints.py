@@ -13,6 +13,9 @@ from safetensors.numpy import load_file
 
 from smol.formats.model_file import ModelFile
 from smol.formats.repack import repack
+from smol.quant.calibrated import passes
+from smol.quant.calibrated.float_model import FloatModel
+from smol.quant.calibrated.workers import ALONE
 from smol.quant.convert import convert
 from tests.tiny_checkpoints import N_TOKENS, save_weights, write_tiny_checkpoint
 
@@ -171,6 +174,13 @@ def logits_of(model, tokens=TOKENS):
 
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def float_logits(file, tokens=TOKENS):
+    """By calibration's NumPy, which rounds nothing."""
+    model = FloatModel(file)
+    hidden = passes.final_hidden(model, np.array([tokens]), ALONE, lambda _: None)
+    return model.head.scale * hidden @ model.matrix(model.head.head).T
 
 
 def save_checkpoint(model, folder):

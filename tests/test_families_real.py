@@ -19,7 +19,7 @@ from smol.formats.repack import repack
 from smol.models.registry import build_program
 from smol.quant.convert import convert
 from tests.executors import native_kind
-from tests.family_checkpoints import CASES, STOCK, TOKENS, VARIANTS, assert_near, family, logits_of
+from tests.family_checkpoints import CASES, STOCK, TOKENS, VARIANTS, assert_near, family, float_logits, logits_of
 from tests.peers import llama_cpp, llama_cpp_source
 from tests.recording_reporter import RecordingReporter
 from tests.tiny_checkpoints import N_TOKENS, save_weights
@@ -122,8 +122,10 @@ def test_llama_cpp_runs_a_portable_file_as_transformers_runs_its_checkpoint(tmp_
 def test_llama_cpp_runs_a_quantized_portable_file_as_smol_does(tmp_path, case):
     path = convert(family(case).folder, tmp_path / "m.gguf", "q4_k", portable=True).path
     tokens, logits = llama_cpp_results(path, tmp_path)
-    # The two round activations differently, which now and then picks another expert: hence the median.
-    assert np.median(np.abs(smol_logits(path, tokens, tmp_path) - logits)) < 0.04 * logits.std()
+    # Activations are rounded to 8 bits, which now and then picks another expert: hence the medians.
+    exact = float_logits(ModelFile(path), tokens)
+    ours, theirs = (np.median(np.abs(found - exact)) for found in (smol_logits(path, tokens, tmp_path), logits))
+    assert max(ours, theirs) < 0.1 * exact.std()
 
 
 @pytest.mark.parametrize("case", ["mistral: window", "bitnet: relu2", "qwen3_moe: dense layer", "lfm2_moe: scaled"])

@@ -17,11 +17,8 @@ from smol.models.checkpoint import Checkpoint
 from smol.models.outline import outline_checkpoint
 from smol.models.registry import build_program, decoder_config
 from smol.program import Activation, Attention, expert_layers
-from smol.quant.calibrated import passes
-from smol.quant.calibrated.float_model import FloatModel
-from smol.quant.calibrated.workers import ALONE
 from smol.quant.convert import convert
-from tests.family_checkpoints import TOKENS, config_of, family, logits_of, randomize, save_checkpoint
+from tests.family_checkpoints import config_of, family, float_logits, logits_of, randomize, save_checkpoint
 from tests.recording_reporter import RecordingReporter
 from tests.test_checkpoints import assert_refused, edit_config, edit_weights
 from tests.tiny_checkpoints import save_weights
@@ -39,12 +36,6 @@ WRAPPERS = {
 
 def copy_of(case, tmp_path):
     return shutil.copytree(family(case).folder, tmp_path / "tiny")
-
-
-def float_logits(file):
-    model = FloatModel(file)
-    hidden = passes.final_hidden(model, np.array([TOKENS]), ALONE, lambda _: None)
-    return model.head.scale * hidden @ model.matrix(model.head.head).T
 
 
 @pytest.mark.parametrize("model_type", WRAPPERS)

@@ -7,9 +7,7 @@ import pytest
 import smol
 from smol.formats.model_file import ModelFile
 from smol.quant.pruning import prune_text
-from smol.quant.types import DEFAULT_CALIBRATION
-from tests.family_checkpoints import HYBRIDS, family
-from tests.test_family_forms import float_logits
+from tests.family_checkpoints import HYBRIDS, family, float_logits
 from tests.test_fit import few_tokens  # noqa: F401  (used by all tests here)
 
 GREEDY = smol.Sampling(temperature=0)
@@ -22,7 +20,6 @@ backends = pytest.mark.parametrize("backend", ["native", "numba"])
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
     (path := tmp_path_factory.mktemp("text") / "text.txt").write_text(
-        DEFAULT_CALIBRATION.read_text("utf-8")[:8000], "utf-8"
     )
     return path
 
@@ -38,7 +35,7 @@ def test_a_fitted_file_beats_a_plain_one_of_its_size(tmp_path, text, case):
         family(case).folder, tmp_path / "fit.gguf", fit_bytes=plain.bytes, calibration=text, effort="fast"
     )
     assert fitted.bytes <= plain.bytes and 0 < fitted.kl < 0.1
-    assert error(fitted.path, case) < 1.25 * error(plain.path, case)
+    assert error(fitted.path, case) < 0.75 * error(plain.path, case)
     with smol.Model(fitted.path, OPTIONS) as model:
         assert model.complete(PROMPT, GREEDY, 4).finish().tokens
 
