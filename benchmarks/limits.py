@@ -133,7 +133,7 @@ def _work(name: str, size: int, folder: Path, vocabulary: Path) -> Callable[[], 
     if name == "tensors":
 
         def convert_and_run(source: Path) -> None:
-            path = smol.convert(source, folder / "layers.gguf", "f16", force=True).path
+            smol.convert(source, path := folder / "layers.gguf", "f16", force=True)
             with smol.Model(path, smol.RunOptions(threads=1, context=64)) as model:
                 model.complete("Hi", smol.Sampling(), 1).finish()
 
@@ -144,7 +144,7 @@ def _work(name: str, size: int, folder: Path, vocabulary: Path) -> Callable[[], 
         model = smol.Model(source, smol.RunOptions(threads=1, context=size + 1))
         return lambda: model.complete("~" * size, smol.Sampling(), 1).finish()
     tokenizer, prose = Tokenizer(container.read_header(vocabulary)[0]), read_text(DEFAULT_CALIBRATION)
-    tokenizer.encode(prose[:10_000])
+    tokenizer.encode("a " * max(10_000, len(tokenizer.tokens)))  # Loads the whole vocabulary.
     if name == "messages":
         template = ChatTemplate(CHAT_TEMPLATE, tokenizer)
         template.encode([])

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
+from tokenizers import Tokenizer
 
 from smol.errors import SmolError
 from smol.models import hub_blobs
@@ -57,6 +58,13 @@ def test_shards_are_fetched_by_their_index(hub):
     index = {"weight_map": dict.fromkeys(load_file(shard), shard.name)}
     (hub.folder / "model.safetensors.index.json").write_text(json.dumps(index))
     assert converted(hub) == expected
+
+
+def test_a_checkpoint_without_tokenizer_json_is_fetched_too(hub):
+    Tokenizer.from_file(str(hub.folder / "tokenizer.json")).model.save(str(hub.folder))
+    (hub.folder / "tokenizer.json").unlink()
+    (hub.folder / "tokenizer_config.json").write_text('{"tokenizer_class": "GPT2Tokenizer"}')
+    assert converted(hub) == converted(hub, hub.folder)
 
 
 def test_the_download_reports_its_progress(hub, monkeypatch):

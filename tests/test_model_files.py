@@ -1,5 +1,6 @@
 """Reading, writing and repacking GGUF files. The gguf package writes the inputs and decodes the expected weights."""
 
+import mmap
 import struct
 
 import gguf
@@ -84,7 +85,12 @@ def test_metadata_keeps_its_values_and_types(path, tmp_path):
         assert (packed[key].types, packed[key].contents()) == (given[key].types, given[key].contents())
 
 
-def test_a_tensor_beyond_4_gib_is_read(path):
+def test_a_tensor_beyond_4_gib_is_read(path, monkeypatch):
+    def map_as_on_32_bits(file, size, whole=mmap.mmap, **options):
+        assert 0 < size < 1 << 30
+        return whole(file, size, **options)
+
+    monkeypatch.setattr(mmap, "mmap", map_as_on_32_bits)
     far = 5 << 30
     with path.open("wb") as file:  # Sparse.
         file.write(raw_file(entry(offset=far), data=b""))

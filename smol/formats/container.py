@@ -6,6 +6,7 @@
 import codecs
 import math
 import mmap
+import os
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -75,8 +76,10 @@ def read_header(path: Path) -> tuple[Metadata, list[Entry]]:
             raise SmolError(f"{path} is not a GGUF file. For a checkpoint folder, run `smol convert` first.")
         with path.open("rb") as file:
             _check_magic(str(path), file.read(64))
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _parse(str(path), data, len(data))[:2]
+            file_bytes = file.seek(0, os.SEEK_END)
+            # Not the whole file, for which a 32-bit process has no room.
+            with mmap.mmap(file.fileno(), min(file_bytes, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) as data:
+                return _parse(str(path), data, file_bytes)[:2]
     except OSError as error:
         raise SmolError(f"Could not read {path}: {error.strerror}. Check the path.") from error
 

@@ -37,7 +37,9 @@ def local_source(source: str | Path) -> Path:
     if not os.path.lexists(path):
         if page := _HUB_PAGE.match(str(source)):
             raise SmolError(f"{source} is a web address. Give the hub id, {page[1]}, or download its GGUF file.")
-        raise SmolError(f"{source} does not exist. Give a GGUF file, a checkpoint's folder or a hub id (owner/name).")
+        raise SmolError(
+            f"{source} does not exist. Give a GGUF file, a checkpoint's folder or a hub id (owner/name[:QUANT])."
+        )
     if path.suffix in (".safetensors", ".json") and not path.is_dir():
         raise SmolError(f"{source} is only one file of a checkpoint. Give its folder, {path.parent}.")
     return path

@@ -118,7 +118,7 @@ class _Charging(NodeTransformer):
         return node
 
     @staticmethod
-    def _charged(node: nodes.Expr) -> nodes.Expr:
+    def _charged(node: nodes.Node) -> nodes.Expr:
         charged = nodes.Filter(node, _CHARGE, [], [], None, None, lineno=node.lineno)
         charged.environment = _environment()
         return charged

@@ -179,7 +179,7 @@ def _open_source(
 
     if remote := hub_gguf(source, reporter):
         build_program(preview := remote.preview(), context=1)
-        _check_suits(preview.metadata, portable, neuron_clusters)
+        _check_suits(preview.metadata, preview.tensors, portable, neuron_clusters)
         model = _open_gguf(remote.download(), reporter)
     elif isinstance(source, str) and is_hub_id(source):
         from smol.models.download import download_checkpoint  # huggingface_hub is slow to import.
