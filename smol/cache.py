@@ -70,6 +70,9 @@ def clear_cache(device: str, folder: str | None, reporter: Reporter) -> list[Cac
 
 def model_folder(source: str, folder: Path | None = None) -> Path:
     """The entry for a hub id or a path, named so that a person can tell which it is."""
+    if is_hub_id(source):
+        name, colon, quant = source.partition(":")
+        source = name + colon + quant.upper()
     path = sibling_parts(Path(source))[0]
     identity = source if is_hub_id(source) else str(path.resolve())
     return _models(folder) / f"{_label(path)}-{hashlib.sha256(os.fsencode(identity)).hexdigest()[:12]}"

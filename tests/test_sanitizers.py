@@ -16,12 +16,15 @@ import pytest
 from smol.devices.link import Link
 from smol.devices.pipe import Pipe
 from smol.engine.native_executor import NativeExecutor
+from smol.engine.rewinding import with_rewinds
 from smol.kernels.build import FLAGS, SOURCES
 from tests.fuzzing.cases import make_case
 from tests.fuzzing.conversation import Fault, feed
 from tests.fuzzing.programs import write_noise
 from tests.hand_programs import assert_same_bits
-from tests.paged_models import MODELS, converse, paged_program, whole_program
+from tests.hybrid_programs import hybrid_program
+from tests.paged_models import MODELS, converse, paged, paged_program, whole_program
+from tests.random_use import RandomUse
 
 pytestmark = [pytest.mark.real, pytest.mark.skipif(sys.platform != "linux", reason="needs setarch")]
 
@@ -61,6 +64,17 @@ def test_the_pager_and_the_pool_pass_the_sanitizers(sanitized, sanitizers, tmp_p
         expected = logits(file, whole_program(file))
         for share, rate in [(0, 0), (0.3, 0), (0.6, 5e8)]:
             assert_same_bits(logits(file, replace(paged_program(file, share), emulated_bytes_per_s=rate)), expected)
+
+
+@pytest.mark.parametrize("sanitizers", [MEMORY, "thread"])
+def test_the_recurrent_state_passes_the_sanitizers(sanitized, sanitizers, tmp_path, monkeypatch):
+    def start(program):
+        return closing(with_rewinds(NativeExecutor(Link(Pipe([sanitized(sanitizers), "3"])), file.path, program, 3)))
+
+    monkeypatch.setenv("TSAN_OPTIONS", "halt_on_error=1")
+    file, program = hybrid_program(tmp_path, "scalar")
+    with start(paged(program, 0.3)) as executor, start(program) as oracle:
+        RandomUse(executor, oracle, 1).run(12)
 
 
 def refusals(binary, folder, seeds, *, mutated):

@@ -4,12 +4,26 @@ from dataclasses import replace
 
 import pytest
 
+from smol.devices.local import usable_isas
 from smol.kernels.build import native_executor
 from smol.options import MIN_FLASH_BYTES_PER_S
-from smol.program import Activation, expert_layers, predicted_layers
+from smol.program import (
+    Activation,
+    Add,
+    Convolve,
+    Dot,
+    GatedDelta,
+    Multiply,
+    RmsNorm,
+    Route,
+    Slice,
+    expert_layers,
+    predicted_layers,
+)
 from tests.clustered_models import ClusteredModel
 from tests.fuzzing.conversation import Fault, feed
-from tests.fuzzing.frames import SYNC, load
+from tests.fuzzing.frames import SYNC, load, step
+from tests.hybrid_programs import hybrid_program
 from tests.paged_models import MODELS, paged_program, whole_program
 
 
@@ -74,6 +88,46 @@ def test_clusters_that_reach_outside_their_units_or_buffers(tmp_path):
         replace(dense, per_unit=2, stride_bytes=64),
     ):
         assert "is_sound" in refusal(packed, with_op(program, op, spoilt))
+
+
+def test_routes_slices_and_recurrent_operations_that_reach_outside(tmp_path):
+    packed, program = hybrid_program(tmp_path, usable_isas()[0])
+    kinds = (Convolve, GatedDelta, Route, RmsNorm, Add)
+    taps, delta, route, norm, add = (next(op for op in program.ops if isinstance(op, kind)) for kind in kinds)
+    assert refusal(packed, with_op(program, add, Slice(add.out, taps.x, 4, 12, 276))) is None
+    for op, spoilt in (
+        (add, Slice(add.out, taps.x, 5, 12, 276)),
+        (add, Slice(add.out, taps.x, 0, 7, 7)),
+        (add, Multiply(add.out, delta.alpha)),
+        (add, Dot(add.out, add.x, norm.gain)),
+        (add, replace(add, x=delta.alpha)),
+        (norm, replace(norm, gain=replace(norm.gain, cols=7))),
+        (taps, replace(taps, taps=replace(taps.taps, cols=5))),
+        (taps, replace(taps, taps=replace(taps.taps, cols=1))),
+        (delta, replace(delta, key_dim=41)),
+        (delta, replace(delta, n_key_heads=0)),
+        (delta, replace(delta, n_key_heads=5, key_dim=16)),
+        (delta, replace(delta, rate=replace(delta.rate, cols=3))),
+        (route, replace(route, n_groups=3)),
+        (route, replace(route, n_groups=8)),
+        (route, replace(route, n_groups_used=5)),
+        (route, replace(route, bias=delta.bias)),
+    ):
+        assert "is_sound" in refusal(packed, with_op(program, op, spoilt))
+    assert "has_dropped" in refusal(packed, with_op(program, add, taps))
+
+
+def test_a_recurrent_state_is_never_asked_for_what_it_has_forgotten(tmp_path):
+    packed, program = hybrid_program(tmp_path, usable_isas()[0])
+    start = [SYNC, load(packed.path, program), step(program, [1] * 30, 0, settled=25)]
+
+    def after(*arguments, **options):
+        return feed(native_executor(), [*start, step(program, *arguments, **options)], 1, tmp_path)
+
+    assert after([1], 25) is None
+    assert "n_settled" in after([1], 24)
+    assert "parents[slot]" in after([1], 30, [23], settled=25)
+    assert "log_slots" in after([1] * 16, 30, settled=25)
 
 
 def test_a_flash_so_slow_that_a_read_would_never_end(packed):

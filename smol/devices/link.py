@@ -76,11 +76,11 @@ class Link:
             self.close()
             raise
 
-    def call(self, kind: Request, payload: bytes = b"") -> bytearray:
-        """The reply's data."""
+    def call(self, kind: Request, payload: bytes = b"", bulk: bytes | memoryview = b"") -> bytearray:
+        """The reply's data. `bulk` ends the payload, and is never copied."""
         self._get_ready()
         began = perf_counter()
-        self._send(kind, payload)
+        self._send(kind, payload, bulk)
         data, worked_seconds = self._read_reply()
         self.travel_seconds += max(0.0, perf_counter() - began - worked_seconds)
         return data
@@ -113,15 +113,17 @@ class Link:
             self._fail(f"The executor speaks protocol {version}, not {PROTOCOL_VERSION}. Run `smol cache rm` on it.")
         return reply[4:].decode()
 
-    def _send(self, kind: Request, payload: bytes) -> None:
+    def _send(self, kind: Request, payload: bytes, bulk: bytes | memoryview = b"") -> None:
         self._reply_is_due = True
         try:
-            self.pipe.send(_HEADER.pack(kind, len(payload)) + payload)
+            self.pipe.send(_HEADER.pack(kind, len(payload) + len(bulk)) + payload)
+            if bulk:
+                self.pipe.send(bulk)
         except BrokenPipeError:
             while True:  # Its last words may say why.
                 self._receive()
         except BaseException:
-            if len(payload) > 500:  # Shorter writes are atomic. Nothing can follow half a frame.
+            if bulk or len(payload) > 500:  # Shorter writes are atomic. Nothing can follow half a frame.
                 self.close()
             raise
 

@@ -49,7 +49,7 @@ class Pipe:
     def is_open(self) -> bool:
         return self._stop.alive
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: bytes | memoryview) -> None:
         """Raises BrokenPipeError if the process has gone."""
         left = memoryview(data)
         while left:

@@ -107,7 +107,7 @@ class Memory(ABC):
 
     @abstractmethod
     def write(self, page: int, offset: int, data: bytes | memoryview) -> None:
-        """The slots from that page on count as empty until `resume`."""
+        """Whole 32-bit words. The slots from that page on count as empty until `resume`."""
 
     @abstractmethod
     def copy_state(self, page: int, source: int | None) -> None:

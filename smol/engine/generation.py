@@ -62,9 +62,11 @@ class Generator:
     def check_length(self, text: str) -> None:
         """Refuse a text that cannot fit, before the long work of encoding it."""
         context = self.executor.program.context
-        if len(text) > MIN_CHECKED_CHARS and len(text) > context * max(map(len, self.tokenizer.tokens)):
+        if len(text) <= MIN_CHECKED_CHARS:
+            return
+        if len(text) > context * max(map(len, self.tokenizer.tokens)) or self.tokenizer.is_surely_longer(text, context):
             raise ContextOverflowError(
-                f"The prompt has {len(text):,} characters, far more than the context of {context:,} tokens holds. "
+                f"The prompt has {len(text):,} characters, more than the context of {context:,} tokens holds. "
                 "Shorten it, or raise the context with -c."
             )
 

@@ -83,11 +83,13 @@ class NativeExecutor(Executor):
     def close(self) -> None:
         self.link.close()
 
-    def _run(self, kind: Request, payload: bytes, n_kept: int | None = None) -> bytearray:
+    def _run(
+        self, kind: Request, payload: bytes, n_kept: int | None = None, bulk: bytes | memoryview = b""
+    ) -> bytearray:
         if n_kept is not None:
             del self._positions[n_kept:]  # All that is certain if the call is interrupted.
         try:
-            return self.link.call(kind, self._model + payload)
+            return self.link.call(kind, self._model + payload, bulk)
         except FloatingPointError:
             raise not_finite_error(self._path) from None
 
@@ -108,8 +110,8 @@ class _NativeMemory(Memory):
     def write(self, page: int, offset: int, data: bytes | memoryview) -> None:
         for at in range(0, len(data), _WRITE_BYTES):
             part = data[at : at + _WRITE_BYTES]
-            payload = b"".join((ints(page, offset + at, len(part)), part, bytes(-len(part) % 4)))
-            self._executor._run(Request.WRITE_PAGE, payload, page * PAGE_SLOTS if page >= 0 else None)
+            n_kept = page * PAGE_SLOTS if page >= 0 else None
+            self._executor._run(Request.WRITE_PAGE, ints(page, offset + at, len(part)), n_kept, part)
 
     def copy_state(self, page: int, source: int | None) -> None:
         self._executor._run(Request.COPY_STATE, ints(page, source or 0))

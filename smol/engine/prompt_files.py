@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from io import BufferedReader
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -38,6 +39,7 @@ class PromptFiles:
         self._folder, self.limit_bytes = folder, limit_bytes
         self._worker = ThreadPoolExecutor(1)  # Waits for the disk, so that the model need not.
         self._unsynced: dict[str, Future[None]] = {}
+        self._buffers: deque[bytearray] = deque()  # Fresh pages for each piece would cost more than its reading.
 
     def names(self) -> set[str]:
         self._unsynced = {name: work for name, work in self._unsynced.items() if not work.done()}
@@ -59,13 +61,13 @@ class PromptFiles:
             return [token for (token,) in struct.iter_unpack("<i", _read_header(file)[_HEADER.size :])]
 
     def pieces(self, name: str, piece_bytes: int, total_bytes: int, first: int = 0) -> Iterator[memoryview]:
-        """From number `first`, up to so many bytes from the start."""
+        """From number `first`, up to so many bytes from the start. Only the last few that were given are valid."""
         with self._open(name, is_streamed=True) as file:
             header = _read_header(file)
             file.seek(first * (4 + piece_bytes), os.SEEK_CUR)
             for index, at in enumerate(range(first * piece_bytes, total_bytes, max(1, piece_bytes)), first):
-                piece = memoryview(file.read(size := 4 + min(piece_bytes, total_bytes - at)))
-                if len(piece) != size or piece[:4] != _checksum(name, header, index, piece[4:]):
+                piece = self._buffer(4 + min(piece_bytes, total_bytes - at))
+                if file.readinto(piece) != len(piece) or piece[:4] != _checksum(name, header, index, piece[4:]):
                     raise _DamageError
                 yield piece[4:]
 
@@ -76,6 +78,7 @@ class PromptFiles:
             while (item := ahead.popleft().result()) is not None:
                 ahead.append(reader.submit(next, items, None))
                 yield item
+        self._buffers.clear()
 
     def write(self, name: str, tokens: Sequence[int], pieces: Iterable[bytes | bytearray], size_bytes: int) -> None:
         self._folder.parent.parent.mkdir(parents=True, exist_ok=True)
@@ -108,8 +111,13 @@ class PromptFiles:
     def close(self) -> None:
         self._worker.shutdown()
 
+    def _buffer(self, size: int) -> memoryview:
+        oldest = self._buffers.popleft() if len(self._buffers) > _PIECES_AHEAD else bytearray()
+        self._buffers.append(oldest if len(oldest) >= size else bytearray(size))
+        return memoryview(self._buffers[-1])[:size]
+
     @contextmanager
-    def _open(self, name: str, *, is_streamed: bool) -> Iterator[BinaryIO]:
+    def _open(self, name: str, *, is_streamed: bool) -> Iterator[BufferedReader]:
         if work := self._unsynced.get(name):
             work.result()
         try:

@@ -30,7 +30,7 @@ class _Builder:
         return self.rng.choice(_WIDTHS if self.rng.random() < 0.95 else (256, 257, 513))
 
     def activation(self):
-        return self.rng.choice([op.Activation.SILU, op.Activation.RELU])
+        return self.rng.choice(list(op.Activation))
 
     def buffer(self, width):
         self.scratch_width += width
@@ -65,16 +65,44 @@ class _Builder:
         self.ops.append(op.MatMul(outs, x, tuple(self.matrix(width, x.width) for width in widths)))
         return outs
 
-    def add_attention(self, x, layer, drops_unscored):
+    def add_attention(self, x, cache):
         head_dim, n_kv_heads = self.rng.choice((2, 3, 8, 16, 17, 40)), self.rng.randint(1, 2)
         kv_width = head_dim * n_kv_heads
         q, k, v = self.products(self.normed(x), kv_width * self.rng.choice((1, 2, 5)), kv_width, kv_width)
         n_pairs = self.rng.randint(1, head_dim // 2)
         angles, out = self.buffer(2 * n_pairs), self.buffer(q.width)
         self.ops += [op.AddBias(v, self.vector(v.width), 1.0), op.RopeAngles(angles, (0.5,) * n_pairs)]
-        self.ops += [op.Rope(q, angles, head_dim), op.Attention(out, q, k, v, layer, head_dim, 0.3)]
-        self.ops += [op.DropUnscored()] * drops_unscored
-        self.ops.append(op.MatMulAdd(x, out, self.matrix(x.width, out.width), 1.0))
+        self.ops += [
+            op.RmsNorm(k, k, self.vector(head_dim), 1e-5),
+            op.Rope(q, angles, head_dim, self.rng.random() < 0.5),
+        ]
+        self.ops.append(op.Attention(out, q, k, v, cache, head_dim, 0.3, self.rng.choice((0, 0, 1, 3, 17))))
+        return out
+
+    def add_convolution(self, x):
+        n_taps = self.rng.randint(2, op.MAX_TAPS)
+        taps, out = replace(self.vector(x.width * n_taps), rows=x.width, cols=n_taps), self.buffer(x.width)
+        self.ops.append(op.Convolve(out, x, taps, self.activation()))
+        return out
+
+    def add_delta(self, x):
+        n_key_heads, key_dim, value_dim = self.rng.randint(1, 2), self.rng.choice((1, 5, 16)), min(256, self.width())
+        n_heads = n_key_heads * self.rng.randint(1, 2)
+        qkv, alpha, beta = self.products(
+            self.normed(x), 2 * n_key_heads * key_dim + n_heads * value_dim, n_heads, n_heads
+        )
+        inputs = self.add_convolution(qkv), self.normed(alpha), beta  # A rate may be positive, so alpha must be small.
+        out, vectors = self.buffer(n_heads * value_dim), (self.vector(n_heads) for _ in range(2))
+        self.ops.append(op.GatedDelta(out, *inputs, *vectors, n_key_heads, key_dim))
+        return out
+
+    def add_gated_slices(self, x):
+        run, n_runs, stride, start = (self.rng.randint(low, 19) for low in (1, 1, 0, 0))
+        (wide,) = self.products(normed := self.normed(x), start + (n_runs - 1) * stride + run)
+        out, gate = self.buffer(n_runs * run), self.buffer(1)
+        self.ops += [op.Slice(out, wide, start, run, stride, 0.1), op.Dot(gate, normed, self.vector(x.width))]
+        self.ops.append(op.Multiply(out, self.rng.choice((gate, out)), self.activation()))
+        self.ops.append(op.Add(x, self.normed(*self.products(self.normed(out), x.width))))
 
     def add_dense(self, x):
         normed, hidden = self.normed(x), self.buffer(self.width())
@@ -87,7 +115,12 @@ class _Builder:
         (logits,) = self.products(normed, n)
         route, hidden, results = self.buffer(2 * k), self.buffer(k * rows), self.buffer(k * x.width)
         weights = self.matrices((rows, x.width), (rows, x.width), (x.width, rows), copies=n)
-        self.ops.append(op.Route(route, logits, self.rng.choice((0.0, 0.3))))
+        routing = op.Route(route, logits, self.rng.choice((0.0, 0.3)))
+        if self.rng.random() < 0.5:
+            n_groups, bias = self.rng.choice((1, 2, 3)) if n == 6 else 1, self.rng.choice((None, self.vector(n)))
+            scoring, normalized = self.rng.choice(list(op.Scoring)), self.rng.random() < 0.5
+            routing = op.Route(route, logits, 0.3, scoring, normalized, bias, n_groups, self.rng.randint(1, n_groups))
+        self.ops.append(routing)
         self.ops.append(op.Experts(x, normed, route, hidden, results, *weights, n, 1.0, self.activation()))
 
     def add_clusters(self, x):
@@ -124,14 +157,23 @@ def random_program(rng):
     x, n_vocab, n_layers, n_experts = b.buffer(b.width()), b.width(), rng.randint(1, 3), rng.choice((0, 0, 0, 1, 3, 6))
     table = b.matrix(n_vocab, x.width)
     b.ops.append(op.Embed(x, table, 1.0, b.vector(n_vocab) if rng.random() < 0.3 else None))
+    is_hybrid = rng.random() < 0.4
     for layer in range(n_layers):
-        b.add_attention(x, layer, drops_unscored=layer == n_layers - 1 and rng.random() < 0.5)
+        if is_hybrid and rng.random() < 0.7:
+            mixed = b.add_delta(x) if rng.random() < 0.6 else b.add_convolution(b.normed(x))
+        else:
+            mixed = b.add_attention(x, sum(isinstance(earlier, op.Attention) for earlier in b.ops))
+        b.ops += [op.DropUnscored()] * (layer == n_layers - 1 and rng.random() < 0.5)
+        b.ops.append(op.MatMulAdd(x, mixed, b.matrix(x.width, mixed.width), 1.0))
+        if rng.random() < 0.3:
+            b.add_gated_slices(x)
         b.add_experts(x, n_experts) if n_experts else rng.choice((b.add_dense, b.add_clusters))(x)
     out = b.normed(x) if rng.random() < 0.3 else x  # So that various buffers end the scratch.
     b.ops.append(op.States(out) if out.width == n_vocab else b.head(out, table))
     batch, kv_type = rng.choice((1, 2, 3, 8, 9)), rng.choice(("f16", "q8"))
     context = rng.choice((5, 16, 17, 40)) if rng.random() < 0.97 else 260  # Past a resident cache's first segment.
     program = op.Program(tuple(b.units), tuple(b.ops), b.scratch_width, batch, context, kv_type, n_vocab)
+    program = replace(program, log_slots=rng.choice((1, 2, 9)), n_snapshots=rng.randint(0, 2))
     return paged(program, rng) if rng.random() < 0.6 else program
 
 
