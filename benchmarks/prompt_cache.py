@@ -56,9 +56,9 @@ def main() -> None:
         for name, (seconds, _) in found.items():
             times.setdefault(name, []).append(seconds)
     print_header("system prompt", "first token, s", "times sooner")
-    for name, seconds in times.items():
-        gain = statistics.median(times["with the cache off"]) / statistics.median(seconds)
-        print_row((name, spread(seconds, 3), f"{gain:.1f}"))
+    for name, each in times.items():
+        gain = statistics.median(times["with the cache off"]) / statistics.median(each)
+        print_row((name, spread(each, 3), f"{gain:.1f}"))
 
 
 if __name__ == "__main__":

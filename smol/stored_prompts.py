@@ -50,7 +50,7 @@ def _key(file: ModelFile, options: RunOptions, executor: Executor) -> bytes:
     if executor.backend == "native":
         build = sources_digest(None)
     else:
-        from smol.engine.numba_executor import build_name
+        from smol.kernels.jit.compiler import build_name
 
         build = build_name()
     ops = build_program(file, executor.program.context, options.kv, options.experts).ops

@@ -93,6 +93,13 @@ def test_conversations_that_take_turns_reread_only_their_last_turn(new_runs, is_
 
 
 @on_one_executor
+def test_snapshots_alone_keep_a_system_prompt_and_the_last_turn(new_runs):
+    first, second = SYSTEM + words(1, 40), SYSTEM + words(2, 40)
+    with new_runs(n_snapshots=2).run(limit_bytes=1) as ask:
+        assert [ask(first), ask(second), ask(second[:-4] + words(3, 30))] == [0, len(SYSTEM), len(second) - 12]
+
+
+@on_one_executor
 def test_a_large_state_is_stored_where_two_prompts_were_seen_to_part(new_runs, monkeypatch):
     monkeypatch.setattr("smol.engine.prompt_cache._SMALL_STATE_BYTES", 0)
     runs = new_runs()

@@ -42,7 +42,7 @@ class Generator:
         self.executor = executor
         self.tokenizer = tokenizer
         self.speculator = speculator
-        self._prompts = prompts
+        self._prompts, self._is_recurrent = prompts, bool(recurrent_ops(executor.program))
         # The tokens in the cache's first slots. Cut before each call of the executor and extended after it,
         # so it is true whether or not an interrupted call took effect.
         self._cached: list[int] = []
@@ -125,9 +125,11 @@ class Generator:
 
     def _prefill(self, sequence: list[int]) -> abc.Generator[Trip, None, int]:
         """Restores or runs all but the last pass, a trip each, so that the reader can leave. Returns how many ran."""
-        held, batch, n_run = self._cached, self.executor.program.batch, 0
+        held, batch, n_run, n_shared = self._cached, self.executor.program.batch, 0, len(self._cached)
+        if self._is_recurrent:  # What follows its last state must run again.
+            del held[max((n for n in self.executor.memory().states() if n <= n_shared), default=0) :]
         n_stored = self._prompts.restore(held, sequence[:-1]) if self._prompts else 0
-        milestones = self._milestones(sequence, n_stored)
+        milestones = self._milestones(sequence, max(n_shared, n_stored)) if self._is_recurrent else []
         while True:
             start = self._keep_shared_prefix(sequence[:-1])
             goal = next((slot for slot in milestones if slot > start), len(sequence))
@@ -145,13 +147,11 @@ class Generator:
                 self.speculator.new_traffic()  # It learns from the last pass alone.
             yield Trip([], stop - start, traffic, 0)
 
-    def _milestones(self, sequence: list[int], n_stored: int) -> list[int]:
-        """Where a recurrent state is worth keeping: after the first message, and where a stored prompt parts."""
-        if not recurrent_ops(self.executor.program):
-            return []
+    def _milestones(self, sequence: list[int], n_seen: int) -> list[int]:
+        """Where a recurrent state is worth keeping: after the first message, and where an earlier prompt parts."""
         stop_ids, milestones = self.tokenizer.stop_ids, [len(self._cached)]
         first_message = next((slot + 1 for slot, token in enumerate(sequence) if token in stop_ids), 0)
-        for slot in sorted((first_message, n_stored)):
+        for slot in sorted((first_message, n_seen)):
             if milestones[-1] + _MIN_MILESTONE_TOKENS <= slot < len(sequence) - TAIL_SLOTS:
                 milestones.append(slot)
         return milestones[1:]

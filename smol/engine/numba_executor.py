@@ -19,7 +19,7 @@ from smol.errors import SmolError
 from smol.formats.model_file import ModelFile
 from smol.formats.repack import is_packed_for
 from smol.formats.spec import Bytes, Floats
-from smol.kernels.jit.compiler import _DIGEST, host_isa
+from smol.kernels.jit.compiler import host_isa
 from smol.kernels.jit.interpreter import Batch, Interpreter
 from smol.kernels.jit.paged_interpreter import PagedInterpreter
 from smol.kernels.jit.pager import Pager
@@ -238,13 +238,6 @@ class _WholePass(OpenPass):
             self._has_run = True
         rows = map(executor._checked, executor._open_interpreter().logits(first, n))
         return summarise(rows, replace(self._step, n_scored=n, k=k, ids=ids), executor.program.n_vocab)
-
-
-def build_name() -> str:
-    from numba import __version__
-    from numba.core.codegen import get_host_cpu_features
-
-    return f"{_DIGEST} {__version__} {np.__version__} {get_host_cpu_features()}"
 
 
 def _open_file(path: Path, program: Program) -> ModelFile:

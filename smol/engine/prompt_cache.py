@@ -43,10 +43,11 @@ class PromptCache:
         self._memory, self._files, self._key = memory, files, key
 
     def restore(self, held: list[int], tokens: list[int]) -> int:
-        """Makes `held` a longer start of `tokens`, if it can. Returns how many of them a stored prompt shares."""
+        """Makes `held` a longer start of `tokens`, if it can. Returns how many of them a stored prompt shares.
+
+        For a recurrent model, `held` must end at one of its states.
+        """
         memory, n_usable = self._memory, len(held)
-        if memory.state_bytes:
-            n_usable = max((n for n in memory.states() if n <= len(held)), default=0)
         if len(tokens) + 1 < MIN_TOKENS or len(tokens) - n_usable < _MIN_GAIN_TOKENS:
             return 0
         match = self._match(tokens)

@@ -13,10 +13,8 @@ _LONGS = (1 << 32, (1 << 38) - 1, (1 << 48) - 1, 1 << 63, (1 << 64) - 1)
 _FLOATS = (0.0, -0.0, -1.0, 1e-45, 3e38, -3e38, math.inf, -math.inf, math.nan)
 _LONG_FIELDS = ("offset_bytes", "size_bytes", "cache_bytes", "reserve_bytes")
 # None of these names a file, or takes as much memory as its payload says.
-_HARMLESS_NAMES = (
-    "SYNC STEP KEEP GREEDY PEAK_RAM SYSTEM TRAFFIC USAGE HELD_UNITS READ_PAGE WRITE_PAGE COPY_STATE RESUME"
-)
-_HARMLESS_KINDS = [Request[name] for name in _HARMLESS_NAMES.split()]
+_HARMLESS_KINDS = [Request[name] for name in "SYNC STEP KEEP GREEDY PEAK_RAM SYSTEM TRAFFIC USAGE".split()]  # noqa: SIM905
+_HARMLESS_KINDS += [Request.HELD_UNITS, Request.READ_PAGE, Request.WRITE_PAGE, Request.COPY_STATE, Request.RESUME]
 
 
 def _near(value, rng):

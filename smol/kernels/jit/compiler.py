@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba import extending
 from numba.core.codegen import get_host_cpu_features
 
@@ -81,6 +82,11 @@ def _start_pool() -> int:
 def use_threads(wanted: int) -> None:
     """Set how many threads the calling thread's kernels use: `wanted`, up to the size of Numba's pool."""
     numba.set_num_threads(min(wanted, _start_pool()))
+
+
+def build_name() -> str:
+    """All that may change the kernels' bits."""
+    return f"{_DIGEST} {numba.__version__} {np.__version__} {get_host_cpu_features()}"
 
 
 def host_isa() -> str:

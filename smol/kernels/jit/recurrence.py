@@ -42,7 +42,7 @@ class Recurrence:
             state_at, entry_at = state_at + state_floats(op), entry_at + log_floats(op)
 
     def state_copy(self, index: int) -> Bytes:
-        return self._states[index].view(np.uint8)
+        return self._states.view(np.uint8)[index, :]
 
     def log_bytes(self, n_logged: int) -> int:
         """The most that the log holds on the way to so many entries."""
@@ -149,7 +149,7 @@ def _project(out: Floats, vector: Floats, state: Floats) -> None:
 
 
 @helper
-def _entry_parts(entry: Floats, states: Floats, head: int, n_key_heads: int) -> tuple[Floats, Floats, Floats]:
+def _entry_parts(entry: Floats, states: Floats, head: int | np.intp, n_key_heads: int) -> tuple[Floats, Floats, Floats]:
     """An entry holds all keys, then all corrections, then all decays."""
     n_heads, key_dim, value_dim = states.shape
     rest = entry[n_key_heads * key_dim :]
@@ -170,7 +170,7 @@ def _take_in(state: Floats, key: Floats, correction: Floats, decays: Floats) -> 
 def _replay_heads(states: Floats, log: Floats, at: int, n_key_heads: int) -> None:
     for head in prange(len(states)):
         for row in range(len(log)):
-            key, correction, decay = _entry_parts(log[row, at:], states, np.int64(head), n_key_heads)
+            key, correction, decay = _entry_parts(log[row, at:], states, np.intp(head), n_key_heads)
             _take_in(states[head], key, correction, decay)
 
 
