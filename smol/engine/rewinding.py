@@ -33,6 +33,7 @@ class RewindingExecutor(WrappedExecutor):
         self._is_lost = False  # Only the snapshots, and the slots before them, can be relied on.
         self._snapshots: dict[int, int] = {}  # As `Memory.states`.
         self._wants_snapshot = False  # It is taken when the state is about to move on.
+        self._milestones: set[int] = set()  # Where a prompt's step was told to settle.
 
     def step(self, step: Step) -> Scores:
         check_step(step, self.program, len(self._tokens))
@@ -46,6 +47,8 @@ class RewindingExecutor(WrappedExecutor):
         with self._running(step, wanted, fork) as n_settled:
             scores = self._executor.step(replace(whole, settled=n_settled))
         self._wants_snapshot = is_prompt
+        if is_prompt and step.settled is not None:
+            self._milestones.add(n_settled)
         return scores
 
     def open_pass(self, step: Step) -> OpenPass:
@@ -146,12 +149,17 @@ class RewindingExecutor(WrappedExecutor):
         if not (is_wanted and n_slots and self.program.n_snapshots) or n_slots in self._snapshots:
             return
         if len(self._snapshots) == self.program.n_snapshots:
-            # The least is lost with one that is close to the one before, and far from the end of the text.
-            gaps = pairwise([0, *sorted(self._snapshots)])
-            del self._snapshots[min(gaps, key=lambda gap: (gap[1] - gap[0]) / (n_slots - gap[1] + _LONG_REREAD))[1]]
+            del self._snapshots[self._least_useful_snapshot()]
         page = max(set(range(STATE_PAGE - self.program.n_snapshots, STATE_PAGE)) - set(self._snapshots.values()))
         self._memory.copy_state(page, STATE_PAGE)
         self._snapshots[n_slots] = page
+        self._milestones.intersection_update(self._snapshots)
+
+    def _least_useful_snapshot(self) -> int:
+        """One that is no milestone, close to the one before, and far from the end of the text."""
+        gaps = pairwise([0, *sorted(self._snapshots)])
+        end = self._n_settled + _LONG_REREAD
+        return min((n in self._milestones, (n - before) / (end - n), n) for before, n in gaps)[2]
 
 
 class _RecordedPass(OpenPass):
