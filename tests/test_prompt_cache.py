@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import stat
 import subprocess
 from contextlib import closing, contextmanager
@@ -12,6 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 import smol
+from smol.devices.pipe import Pipe
 from smol.engine.executor import Step
 from smol.engine.generation import Generator
 from smol.engine.prompt_cache import PromptCache
@@ -126,6 +128,30 @@ def test_a_damaged_file_is_a_miss_and_is_written_again(new_runs, is_recurrent):
 
 
 @on_one_executor
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_ctrl_c_in_the_middle_of_a_page_harms_nothing(new_runs, monkeypatch, is_recurrent):
+    runs, send, pages = new_runs(is_recurrent=is_recurrent), Pipe.send, []
+
+    def interrupted_send(pipe, data):
+        if isinstance(data, memoryview) and not pages.append(None) and len(pages) == 5:
+            signal.raise_signal(signal.SIGINT)
+        send(pipe, data)
+
+    runs.once(SYSTEM)
+    monkeypatch.setattr(Pipe, "send", interrupted_send)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with runs.run() as ask:
+            ask(SYSTEM[:40])
+            with pytest.raises(KeyboardInterrupt):
+                ask(SYSTEM)
+            ask(SYSTEM[:50])
+            assert ask(SYSTEM) > 180
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+@on_one_executor
 def test_the_limit_holds_and_the_least_lately_used_goes(new_runs):
     runs = new_runs(is_recurrent=False)
     runs.once(words(1, 192))
@@ -185,6 +211,7 @@ def test_a_model_stores_its_prompts_apart_from_other_models_and_settings(tiny_gg
         complete(tiny_gguf)
 
 
+@pytest.mark.real
 @pytest.mark.skipif(os.name != "posix", reason="The stand-in for adb needs a shell.")
 def test_prompts_are_restored_to_another_device(tiny_gguf, tmp_path, monkeypatch):
     device = make_box(tmp_path, monkeypatch, is_old=True).address

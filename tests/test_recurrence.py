@@ -12,7 +12,6 @@ from smol.engine import footprint, planner
 from smol.engine.executor import Step
 from smol.engine.speculation import speculator
 from smol.errors import SmolError
-from tests.family_checkpoints import family
 from tests.hand_programs import all_logits, assert_same_bits
 from tests.hybrid_programs import CONTEXT, N_VOCAB, hybrid_program
 from tests.paged_models import paged
@@ -26,6 +25,12 @@ TEXT = np.random.default_rng(1).integers(N_VOCAB, size=CONTEXT).tolist()
 @pytest.fixture
 def hybrid(tmp_path, executor_kind):
     return hybrid_program(tmp_path, executor_kind.target)
+
+
+def packed_path(case):
+    from tests.family_checkpoints import family  # It imports torch, which takes seconds.
+
+    return family(case).packed().path
 
 
 def count_tokens_run(executor):
@@ -99,11 +104,12 @@ def test_a_plan_holds_the_state_and_takes_snapshots_only_where_there_is_room(tmp
     assert footprint.state_bytes(program) == 4 * (3 * 292 + 4 * 40 * 64 + 2 * 24)
 
 
+@pytest.mark.real
 @pytest.mark.parametrize("case", ["qwen3_5_moe_text", "lfm2"])
 def test_a_hybrid_guesses_and_is_guessed_for_with_no_change_of_token(case, slow_flash, monkeypatch):
     monkeypatch.setattr(speculator, "_FREED_TIME_WORTH", 4)
     monkeypatch.setattr(planner, "_MAX_LOG_SLOTS", 16)
-    path, options = family(case).packed().path, smol.RunOptions(threads=1, context=128)
+    path, options = packed_path(case), smol.RunOptions(threads=1, context=128)
     with smol.Model(path, options) as plain, smol.Model(path, replace(options, draft=path)) as drafted:
         for prompt, seed in ((TEXT[:40], 1), (TEXT[:35], 2), (TEXT[:20] + TEXT[:20], 3)):
             sampling = smol.Sampling(seed=seed, top_k=4)
@@ -112,6 +118,7 @@ def test_a_hybrid_guesses_and_is_guessed_for_with_no_change_of_token(case, slow_
             assert reply.tokens_per_pass > 1.3
 
 
+@pytest.mark.real
 def test_a_hybrid_is_planned_with_its_state():
-    plan = smol.plan(family("qwen3_5_moe_text").packed().path, smol.RunOptions(threads=1))
+    plan = smol.plan(packed_path("qwen3_5_moe_text"), smol.RunOptions(threads=1))
     assert plan.start.memory_bytes["recurrent state"] > 0 and plan.start.predicted_tok_s > 0

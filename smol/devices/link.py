@@ -1,7 +1,11 @@
 """Requests and replies to an executor's process. docs/protocol.md describes the frames."""
 
 import os
+import signal
 import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from enum import IntEnum
 from pathlib import PurePath
 from time import perf_counter
@@ -62,6 +66,23 @@ def encode_text(path: PurePath | str) -> bytes:
     return struct.pack("<i", len(name) // 4) + name
 
 
+@contextmanager
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Half a frame would end the link. A second Ctrl-C does not wait."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    presses: list[int] = []
+    try:
+        signal.signal(signal.SIGINT, lambda *cause: handler(*cause) if presses else presses.append(1))
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if presses:
+        handler(signal.SIGINT, None)
+
+
 class Link:
     """A running executor. A call that is interrupted while it waits does no harm to the next."""
 
@@ -80,7 +101,8 @@ class Link:
         """The reply's data. `bulk` ends the payload, and is never copied."""
         self._get_ready()
         began = perf_counter()
-        self._send(kind, payload, bulk)
+        with _ctrl_c_deferred() if bulk else nullcontext():
+            self._send(kind, payload, bulk)
         data, worked_seconds = self._read_reply()
         self.travel_seconds += max(0.0, perf_counter() - began - worked_seconds)
         return data
