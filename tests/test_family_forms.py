@@ -1,6 +1,7 @@
 """The forms that families come in: beside a vision tower, packed ternary, at full size, and with what smol lacks."""
 
 import json
+import random
 import shutil
 
 import numpy as np
@@ -18,10 +19,13 @@ from smol.models.outline import outline_checkpoint
 from smol.models.registry import build_program, decoder_config
 from smol.program import Activation, Attention, expert_layers
 from smol.quant.convert import convert
-from tests.family_checkpoints import config_of, family, float_logits, logits_of, randomize, save_checkpoint
+from tests.family_checkpoints import STOCK, config_of, family, float_logits, logits_of, randomize, save_checkpoint
 from tests.recording_reporter import RecordingReporter
 from tests.test_checkpoints import assert_refused, edit_config, edit_weights
+from tests.test_fit import few_tokens  # noqa: F401  (used by all tests here)
 from tests.tiny_checkpoints import save_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 96}
@@ -96,7 +100,6 @@ def bitnet_checkpoint(tmp_path, case, linear_class, mode):
     return folder, oracle
 
 
-@pytest.mark.filterwarnings("ignore:`torch.jit.script_method` is deprecated")
 @pytest.mark.parametrize(
     ("case", "linear_class", "mode"),
     [
@@ -122,6 +125,16 @@ def test_bitnet_weights_become_ternary_without_loss(tmp_path, monkeypatch, case,
         assert file.tensors[name].format.name == "TQ2_0"
         exact, stored = (model.read_floats(model.tensors[name]) for model in (source, file))
         np.testing.assert_array_equal(stored, exact.astype(np.float16))
+
+
+def test_a_fit_keeps_bitnet_weights_and_rounds_the_embedding(tmp_path):
+    folder = bitnet_checkpoint(tmp_path, "bitnet: relu2", "autobitlinear", "offline")[0]
+    plain = convert(folder, tmp_path / "plain.gguf")
+    fitted = convert(folder, tmp_path / "fit.gguf", fit_bytes=plain.bytes - 25_000, effort="fast")
+    files = ModelFile(plain.path), ModelFile(fitted.path)
+    for name in files[0].tensors:
+        same = np.array_equal(*(file.read_floats(file.tensors[name]) for file in files))
+        assert same == (name != "token_embd.weight"), name
 
 
 @pytest.mark.parametrize(
@@ -182,6 +195,7 @@ def test_scales_that_a_gguf_keeps_apart_are_applied(tmp_path):
         ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_type": "yarn"}}}, "in its sliding layers"),
         ("gemma3_text", {"layer_types": ["chunked_attention"] * 7}, "chunked_attention"),
         ("gemma3_text", {"layer_types": ["full_attention"]}, "1 entries for 7 layers"),
+        ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "Mamba layers"),
         ("olmoe", {"clip_qkv": 8.0}, "clip_qkv"),
         ("qwen3", {"rope_scaling": {"rope_type": "yarn", "factor": 2, "truncate": False}}, "truncate"),
         ("qwen3", {"is_causal": False}, "not causal"),
@@ -221,6 +235,29 @@ def test_a_config_with_what_smol_lacks_is_refused_by_name(tmp_path, case, change
 def test_a_gguf_with_what_smol_lacks_is_refused_by_name(tmp_path, case, key, value):
     with pytest.raises(SmolError, match=key):
         build_program(rewritten(case, tmp_path / "m.gguf", {key: value}), 8)
+
+
+@pytest.mark.parametrize("case", STOCK)
+def test_no_value_in_a_config_or_a_gguf_gives_a_traceback(tmp_path, case):
+    rng, config = random.Random(case), json.loads((family(case).folder / "config.json").read_text())
+    file, outcomes = ModelFile(family(case).converted()), set()
+    metadata, keys = file.metadata, [key for key in file.metadata if not key.startswith(("tokenizer", "general"))]
+    in_json = [None, True, -1, 0, 1, 3, 2**31, 2**70, 0.5, 1e-40, 1e37, float("nan"), "", "x", [], [[]], [1], {"a": 1}]
+    in_gguf = ["x", ["x"], np.True_, *np.uint32([0, 1, 3, 2**32 - 1]), np.int32(-1), np.int32([]), np.int32([-1] * 9)]
+    in_gguf += [*np.float32([0, 1e-40, 1e38, np.inf, np.nan]), np.float32([0.5] * 9)]
+    for _ in range(40):
+        changed = section = json.loads(json.dumps(config))
+        while isinstance(section[key := rng.choice(list(section))], dict) and rng.random() < 0.9:
+            section = section[key]
+        section[key] = rng.choice(in_json)
+        (tmp_path / "config.json").write_text(json.dumps(changed))
+        file.metadata = Metadata(metadata | {rng.choice(keys): rng.choice(in_gguf)})
+        for attempt in (lambda: outline_checkpoint(tmp_path, F16, "avx2"), lambda: build_program(file, 8)):
+            try:
+                outcomes.add(bool(attempt()))
+            except SmolError:
+                outcomes.add(False)
+    assert outcomes == {True, False}
 
 
 def test_ministral_3_is_refused_only_where_its_temperature_changes():

@@ -19,8 +19,7 @@ backends = pytest.mark.parametrize("backend", ["native", "numba"])
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("text") / "text.txt").write_text(
-    )
+    (path := tmp_path_factory.mktemp("text") / "text.txt").write_text()
     return path
 
 

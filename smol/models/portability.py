@@ -34,10 +34,10 @@ def why_unportable(metadata: Metadata, tensor_names: Iterable[str] = ()) -> str 
     settings, config = Settings(metadata), decoder_config(metadata)
     architecture = architecture_named(metadata.text("general.architecture"))
     ignored = {key: what for key, what in _OPTIONAL_KEYS.items() if key not in architecture.stock_keys}
+    if keys.WINDOW_KEY not in ignored and settings.is_list(keys.WINDOW_PATTERN_KEY):
+        return "its older versions would ignore the model's order of sliding layers"
     if not any(0 < window < config.trained_context for window in config.windows):
         ignored.pop(keys.WINDOW_KEY, None)
-    elif settings.is_list(keys.WINDOW_PATTERN_KEY) and keys.WINDOW_KEY not in ignored:
-        return "most of its versions would ignore the model's order of sliding layers"
     for key, what in ignored.items():
         if settings.has(key):
             without = Metadata({name: value for name, value in metadata.items() if name != settings.prefix + key})

@@ -13,6 +13,7 @@ from smol.models.families.llama import LLAMA
 from smol.models.settings import Settings
 from smol.models.tensor_names import BACKBONE, EXPERT_DOWN, EXPERT_GATE, EXPERT_UP, ROUTER, experts
 
+_HAS_ROPE = "rope.scaling.finetuned"  # llama.cpp's switch for Granite 4.
 _MOE_NAMES: TensorNames = {
     **BACKBONE,
     **experts("block_sparse_moe"),
@@ -32,7 +33,7 @@ _MOE_NAMES: TensorNames = {
 def _decoder_config(settings: Settings) -> DecoderConfig:
     config = read_decoder_config(settings)
     settings.number("logit_scale")  # Required here.
-    has_rope = settings.flag("rope.scaling.finetuned", True)  # llama.cpp's switch for Granite 4.
+    has_rope = settings.flag(_HAS_ROPE, True)
     return config if has_rope else replace(config, rotated_layers=(False,) * config.n_layers)
 
 
@@ -55,6 +56,17 @@ def _moe_metadata(config: CheckpointConfig) -> Metadata:
     return metadata
 
 
+def _granite_4_metadata(config: CheckpointConfig) -> Metadata:
+    """Its model_type is that of the Mamba hybrids, whose shared expert is its whole feed-forward block."""
+    if any(kind not in ("attention", "full_attention") for kind in config.items("layer_types") or ["mamba"]):
+        raise config.lacking("Mamba layers")
+    if config.count("num_local_experts", 8, least=0):
+        raise config.lacking("experts in Granite 4")
+    width = config.count("shared_intermediate_size", 1024)
+    metadata = _metadata(replace(config, values=config.values | {"intermediate_size": width}))
+    return Metadata(metadata | {_HAS_ROPE: np.bool_(config.text("position_embedding_type", "nope") == "rope")})
+
+
 GRANITE = replace(
     LLAMA, name="granite", decoder_config=_decoder_config, model_types={"granite": {}}, checkpoint_metadata=_metadata
 )
@@ -65,4 +77,14 @@ GRANITE_MOE = replace(
     checkpoint_metadata=_moe_metadata,
     tensor_names=_MOE_NAMES,
 )
-FAMILIES = (GRANITE, GRANITE_MOE)
+GRANITE_4 = replace(
+    GRANITE,
+    model_types={"granitemoehybrid": {}},
+    checkpoint_metadata=_granite_4_metadata,
+    tensor_names={
+        **BACKBONE,
+        "shared_mlp.input_linear.weight": ("ffn_gate.weight", "ffn_up.weight"),
+        "shared_mlp.output_linear.weight": ("ffn_down.weight",),
+    },
+)
+FAMILIES = (GRANITE, GRANITE_MOE, GRANITE_4)
