@@ -37,6 +37,10 @@ _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings":
 _LLAMA3 = {**_YARN, "rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 _GRANITE = {"attention_multiplier": 0.3, "embedding_multiplier": 2.0, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+_UNUSED_MAMBA = {
+    f"mamba_{key}": value
+    for key, value in {"n_heads": 4, "n_groups": 1, "expand": 2, "d_head": 48, "d_conv": 4, "d_state": 8}.items()
+}
 _LFM2 = {"num_hidden_layers": 3, "conv_L_cache": 3, "norm_eps": 1e-5}
 _QWEN35 = {
     "num_hidden_layers": 4,
@@ -77,7 +81,7 @@ STOCK = {
         "num_experts_per_tok": 0,
         "shared_intermediate_size": 136,
         "position_embedding_type": "rope",
-        **{"mamba_n_heads": 4, "mamba_n_groups": 1, "mamba_expand": 2, "mamba_d_head": 48},
+        **_UNUSED_MAMBA,
     },
     "bitnet": {"hidden_act": "silu", "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},

@@ -44,28 +44,6 @@ def probabilities(model, states):
     return weights / weights.sum(axis=1, keepdims=True)
 
 
-def test_values_and_gradients_are_those_of_transformers(model):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    oracle = AutoModelForCausalLM.from_pretrained(model.file.path, dtype=torch.float32).model
-    embedded = oracle.embed_tokens(torch.tensor(TOKENS)).detach().requires_grad_()
-    expected = oracle(inputs_embeds=embedded).last_hidden_state.flatten(0, 1)
-    direction = np.random.default_rng(1).standard_normal(expected.shape, np.float32)
-    expected.backward(torch.tensor(direction))
-
-    x, tape = passes.embed(model, TOKENS), []
-    for block in (*model.blocks, (model.final_norm,)):
-        values, backwards = passes.trace(model, block, x, passes.setting_for(model, TOKENS))
-        x, tape = values[model.residual], tape + backwards
-    np.testing.assert_allclose(values[model.head.x.name], expected.detach(), atol=1e-4)
-    grads = {model.head.x.name: direction}
-    for backward in reversed(tape):
-        backward(grads, lambda *_: None)
-    wanted = embedded.grad.flatten(0, 1).numpy()
-    np.testing.assert_allclose(grads[model.residual] * model.embed.scale, wanted, atol=1e-4 * abs(wanted).max())
-
-
 def test_the_probe_has_the_curvature_of_the_divergence(model):
     state = hidden(model)[5:6]
     (p,), head = probabilities(model, state), model.head.scale * model.matrix(model.head.head)

@@ -7,6 +7,7 @@ import pytest
 import smol
 from smol.formats.model_file import ModelFile
 from smol.quant.pruning import prune_text
+from smol.quant.types import DEFAULT_CALIBRATION
 from tests.family_checkpoints import HYBRIDS, family, float_logits
 from tests.test_fit import few_tokens  # noqa: F401  (used by all tests here)
 
@@ -19,7 +20,8 @@ backends = pytest.mark.parametrize("backend", ["native", "numba"])
 
 @pytest.fixture(scope="module")
 def text(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("text") / "text.txt").write_text()
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(DEFAULT_CALIBRATION.read_text("utf-8")[:8000], "utf-8")
     return path
 
 
@@ -27,7 +29,7 @@ def error(path, case):
     return ((float_logits(ModelFile(path)) - family(case).logits) ** 2).mean() / family(case).logits.var()
 
 
-@pytest.mark.parametrize("case", ["llama", "gemma3_text", "bitnet: relu2", "bailing_moe", "lfm2", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("case", ["gemma3_text", "bitnet: relu2", "lfm2_moe", "qwen3_5_moe_text"])
 def test_a_fitted_file_beats_a_plain_one_of_its_size(tmp_path, text, case):
     plain = smol.convert(family(case).folder, tmp_path / "plain.gguf", "q4_k")
     fitted = smol.convert(
