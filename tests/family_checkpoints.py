@@ -82,6 +82,7 @@ STOCK = {
         "shared_intermediate_size": 136,
         "position_embedding_type": "rope",
         **_UNUSED_MAMBA,
+        "rms_norm_eps": 1e-5,
     },
     "bitnet": {"hidden_act": "silu", "tie_word_embeddings": True},
     "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},

@@ -63,12 +63,15 @@ def convert(
         if output is None:
             raise SmolError("The converted model needs a name. Give one with -o, such as `-o model.gguf`.")
         _check_writable(output, force)
-        if not isinstance(fmt, FloatFormat):
-            load_block_encoder()  # If Numba is missing, say so before any download.
+    needs_numba = not (dry_run or isinstance(fmt, FloatFormat))
+    if needs_numba and not os.path.exists(source):  # noqa: PTH110  (Path.exists may raise)
+        load_block_encoder()  # If Numba is missing, say so before any download.
     try:
         model = dense = _open_source(source, fit_bytes, portable, neuron_clusters, reporter)
     except OSError as error:
         raise SmolError(f"Could not read {source}: {error.strerror}. Check the path and its permissions.") from error
+    if needs_numba:
+        load_block_encoder()  # Only now for a local source, as it is slow, and a bad file is refused at once.
     clustering = None
     if neuron_clusters:
         from smol.quant.clustering.clustering import Clustering  # Loads SciPy.

@@ -2,20 +2,23 @@
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from smol.errors import SmolError
 from smol.formats.registry import BF16, F16, F32
 from smol.formats.spec import BlockFormat, Bytes, Floats, WeightFormat
 
-_FLOAT_TYPES: dict[WeightFormat, type] = {F32: np.float32, F16: np.float16, BF16: ml_dtypes.bfloat16}
+_FLOAT_TYPES: dict[WeightFormat, type] = {F32: np.float32, F16: np.float16}
 
 
 def encode(fmt: WeightFormat, weights: Floats) -> Bytes:
     """Finite weights, [rows, cols], as stock rows. Only F32 and BF16 take values past float16's range."""
     if isinstance(fmt, BlockFormat):
         return load_block_encoder()(fmt, weights)
+    if fmt == BF16:
+        import ml_dtypes  # Slow to load.
+
+        return np.ascontiguousarray(weights, ml_dtypes.bfloat16).view(np.uint8)
     return np.ascontiguousarray(weights, _FLOAT_TYPES[fmt]).view(np.uint8)
 
 
