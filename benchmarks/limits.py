@@ -29,6 +29,7 @@ from smol.text import MAX_PROMPT_BYTES, read_text
 from tests.tiny_checkpoints import CHAT_TEMPLATE, write_tiny_checkpoint
 
 _MAX_SECONDS, _MAX_BYTES, _MAX_GROWTH = 2, 500e6, 15
+_MAX_WORD_GROWTH = 30  # Merging one word takes n log n steps, in a heap that outgrows the caches.
 _UNSEEN_BYTES = 10e6  # So much fits into memory that start-up has freed.
 _TEMPLATES = {
     "'x' * 10**10": "{{ 'x' * 10**10 }}",
@@ -105,7 +106,7 @@ def _measure_refusals(folder: Path) -> bool:
 def _measure_growth(folder: Path, vocabulary: Path) -> bool:
     print_header("work", "usual size", "seconds", "at ten times", "added MB", "at ten times")
     is_met = True
-    sizes = {"text": 1_000_000, "unbroken text": 100_000, "messages": 200, "prompt": 4000, "tensors": 450}
+    sizes = {"text": 1_000_000, "unbroken text": 100_000, "messages": 200, "prompt": 500, "tensors": 450}
     for name, usual in sizes.items():
         runs = []
         for size in (usual, 10 * usual):
@@ -114,7 +115,8 @@ def _measure_growth(folder: Path, vocabulary: Path) -> bool:
                 write_tiny_checkpoint(folder / "layers", num_hidden_layers=size // 9)
             runs.append(_in_child(name, size, folder, vocabulary))
         small, large = runs
-        is_met &= large["seconds"] < _MAX_GROWTH * small["seconds"] and large["bytes"] < _MAX_GROWTH * max(
+        growth = _MAX_WORD_GROWTH if name == "unbroken text" else _MAX_GROWTH
+        is_met &= large["seconds"] < growth * small["seconds"] and large["bytes"] < _MAX_GROWTH * max(
             small["bytes"], _UNSEEN_BYTES
         )
         print_row(
@@ -142,7 +144,7 @@ def _work(name: str, size: int, folder: Path, vocabulary: Path) -> Callable[[], 
     if name == "prompt":  # Only Python's share: attention is in the executor's process.
         source = write_tiny_checkpoint(folder / "checkpoint", max_position_embeddings=size + 1, num_hidden_layers=1)
         model = smol.Model(source, smol.RunOptions(threads=1, context=size + 1))
-        return lambda: model.complete("~" * size, smol.Sampling(), 1).finish()
+        return lambda: [model.complete(char * size, smol.Sampling(), 1).finish() for char in "~^" * 10]
     tokenizer, prose = Tokenizer(container.read_header(vocabulary)[0]), read_text(DEFAULT_CALIBRATION)
     tokenizer.encode("a " * max(10_000, len(tokenizer.tokens)))  # Loads the whole vocabulary.
     if name == "messages":

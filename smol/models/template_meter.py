@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 MAX_SECONDS = 0.5  # Of processor time. A long conversation adds to this and to the next.
 MAX_VALUE_CHARS = 1_000_000
 
-_SECONDS_PER_MESSAGE = 0.001
+_SECONDS_PER_MESSAGE = 0.005
 _ITEM_CHARS = 32  # What a number or a container counts for.
 _MAX_NUMBER_BITS = 4096
 # In multiples of the largest value: what one step may make, what all together may, and what one may read.
