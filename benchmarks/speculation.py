@@ -15,12 +15,12 @@ import smol
 from benchmarks.measuring import print_header, print_row
 from benchmarks.prompts import add_arguments, budget_options
 from smol.engine.executor import Scores
-from smol.engine.speculation import speculator
+from smol.engine.speculation import rounds
 from smol.engine.speculation.draft import Draft
 from smol.engine.speculation.drafting import Choice
 from smol.engine.speculation.guesses import Guesser
-from smol.engine.speculation.speculator import Techniques
 from smol.engine.speculation.tree import Node
+from smol.engine.speculation.tree_pass import Techniques
 from smol.engine.speculation.verification import Verification
 from smol.program import Program, dense_weights
 
@@ -40,7 +40,7 @@ def grow_chain(root: Node, guesser: Guesser, _seconds: object, _pace: object, dr
 
 @contextmanager
 def fixed_chain() -> Iterator[None]:
-    with patch.object(speculator, "grow_tree", grow_chain), patch.object(speculator, "_FIRST_CREDIT", 1e6):
+    with patch.object(rounds, "grow_tree", grow_chain), patch.object(rounds, "_FIRST_CREDIT", 1e6):
         yield
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import smol
-from smol.engine.speculation import speculator
+from smol.engine.speculation import rounds, tree_pass
 from smol.engine.speculation.costs import PassCosts
 from tests.tiny_checkpoints import write_tiny_checkpoint
 
@@ -52,6 +52,6 @@ def tiny_gguf(tmp_path_factory):
 def slow_flash(monkeypatch):
     """Speculation sees a device where a pass takes ten seconds and a node little, whatever this machine is doing."""
     monkeypatch.setattr(PassCosts, "seconds", lambda costs, _: 10 + 0.1 * costs._sizes)
-    monkeypatch.setattr(speculator.Speculation, "_knows_plain_speed", lambda *_: True)
-    monkeypatch.setattr(speculator, "_PRUNING_SECONDS", 0)
-    monkeypatch.setattr(speculator, "_MIN_PRUNED_NODES", 4)
+    monkeypatch.setattr(rounds.Speculation, "_knows_plain_speed", lambda *_: True)
+    monkeypatch.setattr(tree_pass, "_PRUNING_SECONDS", 0)
+    monkeypatch.setattr(tree_pass, "_MIN_PRUNED_NODES", 4)

@@ -10,7 +10,7 @@ from smol import program as op
 from smol.devices.profile import FlashSpeeds
 from smol.engine import footprint, planner
 from smol.engine.executor import Step
-from smol.engine.speculation import speculator
+from smol.engine.speculation import tree_pass
 from smol.errors import SmolError
 from tests.hand_programs import all_logits, assert_same_bits
 from tests.hybrid_programs import CONTEXT, N_VOCAB, hybrid_program
@@ -107,7 +107,7 @@ def test_a_plan_holds_the_state_and_takes_snapshots_only_where_there_is_room(tmp
 @pytest.mark.real
 @pytest.mark.parametrize("case", ["qwen3_5_moe_text", "lfm2"])
 def test_a_hybrid_guesses_and_is_guessed_for_with_no_change_of_token(case, slow_flash, monkeypatch):
-    monkeypatch.setattr(speculator, "_FREED_TIME_WORTH", 4)
+    monkeypatch.setattr(tree_pass, "_FREED_TIME_WORTH", 4)
     monkeypatch.setattr(planner, "_MAX_LOG_SLOTS", 16)
     path, options = packed_path(case), smol.RunOptions(threads=1, context=128)
     with smol.Model(path, options) as plain, smol.Model(path, replace(options, draft=path)) as drafted:

@@ -10,7 +10,7 @@ import pytest
 
 import smol as api
 from smol.engine.sampling import Sampler
-from smol.engine.speculation import draft, draft_program, speculator
+from smol.engine.speculation import draft, draft_program, rounds, tree_pass
 from smol.engine.speculation.acceptance import Acceptance
 from smol.engine.speculation.draft import Draft
 from smol.engine.speculation.drafting import Pace, choose_tree
@@ -69,7 +69,7 @@ def test_the_tokens_are_those_of_plain_decoding(files, slow_flash, options):
 
 def test_pruning_drops_nodes_and_changes_no_token(files, slow_flash, monkeypatch):
     shares, walk = [], Verification.walk
-    monkeypatch.setattr(speculator, "_FREED_TIME_WORTH", 12)
+    monkeypatch.setattr(tree_pass, "_FREED_TIME_WORTH", 12)
     monkeypatch.setattr(Verification, "walk", lambda self, *a: shares.append(self.work_share) or walk(self, *a))
     with both(files["dense"], files["draft"]) as models:
         assert assert_same(*models, PROMPT, SAMPLINGS[2], 32).tokens_per_pass > 1
@@ -125,7 +125,7 @@ def test_a_useless_draft_is_soon_left_alone(files, slow_flash, monkeypatch):
 
 def test_a_stall_does_not_end_speculation(files, slow_flash, monkeypatch):
     stalls, walk = [], Verification.walk
-    monkeypatch.setattr(speculator, "perf_counter", lambda: time.perf_counter() + 1000 * (len(stalls) >= 2))
+    monkeypatch.setattr(rounds, "perf_counter", lambda: time.perf_counter() + 1000 * (len(stalls) >= 2))
     monkeypatch.setattr(Verification, "walk", lambda *arguments: stalls.append(1) or walk(*arguments))
     with both(files["dense"], files["draft"]) as models:
         assert_same(*models, PROMPT, GREEDY, 32)
@@ -153,11 +153,11 @@ def test_a_streamed_model_reads_less_within_its_budget(files):
 
 
 def test_drafting_ahead_of_a_paused_pass_changes_no_token(files, slow_flash, monkeypatch):
-    steps, draft_ahead = [], speculator.draft_ahead
-    monkeypatch.setattr(speculator, "draft_ahead", lambda *a: steps.append(draft_ahead(*a[:3], 100)) or steps[-1])
+    steps, draft_ahead = [], tree_pass.draft_ahead
+    monkeypatch.setattr(tree_pass, "draft_ahead", lambda *a: steps.append(draft_ahead(*a[:3], 100)) or steps[-1])
     options = api.RunOptions(context=96, threads=1, ram_bytes=20_000_000, flash_bytes_per_s=1e8, draft=files["draft"])
     with api.Model(files["dense"]) as plain, api.Model(files["dense"], options) as drafted:
-        drafted._generator.speculator.techniques = speculator.Techniques(pruning=True, drafting_ahead=True)
+        drafted._generator.speculator.techniques = tree_pass.Techniques(pruning=True, drafting_ahead=True)
         assert_same(plain, drafted, PROMPT, GREEDY, 24)
     assert any(steps)
 
