@@ -7,9 +7,9 @@ from typing import Literal, get_args
 
 from smol.devices.address import parse_device
 from smol.errors import SmolError
+from smol.kv_types import KvType
 
 Backend = Literal["auto", "native", "numba"]
-KvType = Literal["f16", "q8"]
 
 MAX_THREADS = 256
 MAX_CONTEXT = 1 << 24

@@ -7,9 +7,8 @@ order on a batch of tokens. Each buffer holds one float32 row for each token.
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from enum import IntEnum
-from typing import Literal
 
-KvType = Literal["f16", "q8"]
+from smol.kv_types import KvType
 
 KV_SEGMENT_SLOTS = 32  # A paged program's KV cache takes its memory this many slots at a time.
 IMPOSSIBLE_LOGIT = -1e30  # Of a token whose row was dropped. It stays finite under any penalty.

@@ -7,6 +7,7 @@ import typer
 from smol import options
 from smol.devices.address import parse_device
 from smol.errors import SmolError
+from smol.kv_types import KvType
 from smol.sizes import parse_size
 
 SOURCE_HELP = "A Hugging Face id (owner/repo, or owner/repo:QUANT for a GGUF), a checkpoint folder or a GGUF file."
@@ -28,9 +29,7 @@ Backend = Annotated[
 Threads = Annotated[
     int | None, typer.Option("-t", "--threads", metavar="THREADS", min=1, help="Default: chosen for this machine.")
 ]
-Kv = Annotated[
-    options.KvType, typer.Option("--kv", case_sensitive=False, help="The KV cache's type. q8 is half the size.")
-]
+Kv = Annotated[KvType, typer.Option("--kv", case_sensitive=False, help="The KV cache's type. q8 is half the size.")]
 Context = Annotated[
     int | None,
     typer.Option("-c", "--ctx-size", metavar="CONTEXT", min=1, help="In tokens. Default: what fits, up to 4,096."),
@@ -64,7 +63,7 @@ def run_options(
     backend: options.Backend,
     threads: int | None,
     context: int | None,
-    kv: options.KvType,
+    kv: KvType,
     ram: str | None,
     flash: str | None,
     experts: int | None,

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from smol.errors import SmolError
 from smol.formats.model_file import ModelFile
 from smol.formats.spec import round_up
-from smol.program import Buffer, KvType, Logits, Op, Program, RescoredLogits, Unit, Weight
+from smol.kv_types import KvType
+from smol.program import Buffer, Logits, Op, Program, RescoredLogits, Unit, Weight
 
 # Long batches amortise reading and unpacking the weights, but the scratch is RAM that a device lacks.
 _SCRATCH_BYTES = 10 << 20

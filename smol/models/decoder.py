@@ -7,6 +7,7 @@ from smol.errors import SmolError
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import GUARD_TENSOR, ModelFile, Place, Tensor
 from smol.formats.registry import F32
+from smol.kv_types import KvType
 from smol.models.blocks.attention import add_attention
 from smol.models.blocks.feed_forward import add_experts, add_feed_forward
 from smol.models.blocks.layers import LayerBuilder
@@ -15,7 +16,7 @@ from smol.models.clusters import ClusteredLayers
 from smol.models.decoder_config import DecoderConfig, DeltaRule, ShortConvolution
 from smol.models.pruned_head import PrunedHead
 from smol.models.rope import Rope
-from smol.program import Buffer, KvType, Program
+from smol.program import Buffer, Program
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 ROPE_FACTORS = "rope_freqs.weight"  # Llama 3 stretches each frequency by a factor of its own.

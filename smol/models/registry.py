@@ -6,6 +6,7 @@ from smol.errors import SmolError
 from smol.formats.canonical import canonical
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile
+from smol.kv_types import KvType
 from smol.models.architecture import Architecture
 from smol.models.decoder import build_decoder
 from smol.models.decoder_config import DecoderConfig
@@ -23,7 +24,7 @@ from smol.models.families import (
     smollm3,
 )
 from smol.models.settings import Settings
-from smol.program import KvType, Program
+from smol.program import Program
 
 _MODULES = (llama, mistral, smollm3, qwen, gemma3, granite, bitnet, olmoe, bailingmoe2, lfm2, qwen35)
 _FAMILIES: list[Architecture] = [family for module in _MODULES for family in module.FAMILIES]

@@ -12,7 +12,8 @@ from smol.kernels.jit.compiler import helper, kernel, parallel_kernel
 from smol.kernels.jit.lanes import LANES, load, load_floats, multiply_add, store, sum_lanes, zeros
 from smol.kernels.jit.region import Region
 from smol.kernels.jit.rowwise import exp, int8_scale, to_int8
-from smol.program import PAGE_SLOTS, Attention, KvType
+from smol.kv_types import KvType
+from smol.program import PAGE_SLOTS, Attention
 
 Slots = NDArray[np.int32]
 
