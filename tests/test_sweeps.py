@@ -1,6 +1,7 @@
 """bench with several models and comma lists."""
 
 import hashlib
+import json
 import re
 import sys
 from pathlib import Path
@@ -149,3 +150,13 @@ def test_a_sweep_has_one_machine_and_one_chunk_size(tiny_gguf):
         api.sweep([tiny_gguf], [api.RunOptions(context=32), api.RunOptions(context=64)])
     with pytest.raises(api.SmolError, match="nothing to measure"):
         api.sweep([])
+
+
+def test_a_record_that_cannot_be_saved_is_shown(tiny_gguf, monkeypatch):
+    def refuse(path, record):
+        raise api.SmolError("The disk is full.")
+
+    monkeypatch.setattr("smol.benchmark.sweeps.append_record", refuse)
+    result = smol("bench", tiny_gguf, "-p", 0, "-n", 2, "-r", 1, "--no-quality")
+    assert "disk is full" in result.error()
+    assert json.loads(result.stderr.splitlines()[-2])["decode_tok_s"] > 0

@@ -1,5 +1,6 @@
 """Measuring each of several models under each of several settings, or one under one. See docs/bench.md."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -106,8 +107,8 @@ def sweep(
     reporter: Reporter = SILENT,
 ) -> Sweep:
     """As `bench`, for every model and setting. Each record is saved at once. It raises if there would be none."""
-    given = [sources] if isinstance(sources, str | os.PathLike) else sources
-    models, options = list(dict.fromkeys(map(os.fspath, given))), list(dict.fromkeys(settings))
+    given: Iterable[Source] = [sources] if isinstance(sources, str | os.PathLike) else sources
+    models, options = list(dict.fromkeys(os.fspath(source) for source in given)), list(dict.fromkeys(settings))
     _check_one_machine(models, options)
     if against is not None and not quality:
         raise SmolError("Comparing with another model is part of the quality test. Leave that test on.")
@@ -125,7 +126,7 @@ def sweep(
         trials = _admit(session, models, options, result, reporter)
         if len(models) * len(options) == 1:
             session.prepare(trials)
-            _keep(session.measure(trials[0], []), result, path)
+            _keep(session.measure(trials[0], []), result, path, reporter)
         else:
             _measure_all(session, trials, result, path, reporter)
     return result
@@ -175,13 +176,17 @@ def _measure_all(
                 result.failed.append(Omission(trial.label, str(error)))
                 reporter.note(f"{trial.label} failed. {error}")
             else:
-                _keep(record, result, path)
+                _keep(record, result, path, reporter)
             advance(1)
 
 
-def _keep(record: Record, result: Sweep, path: Path | None) -> None:
-    if path:
-        append_record(path, record)
+def _keep(record: Record, result: Sweep, path: Path | None, reporter: Reporter) -> None:
+    try:
+        if path:
+            append_record(path, record)
+    except SmolError:
+        reporter.note(f"This record was not saved. It can be added to a board as it is:\n{json.dumps(record)}")
+        raise
     result.records.append(record)
 
 
