@@ -58,7 +58,7 @@ def remove_from_cache(
     folder: str | os.PathLike[str] | None = None,
     reporter: Reporter = SILENT,
 ) -> list[CacheEntry]:
-    """Remove entries by name, or models by the source that they came from. One unknown name removes nothing."""
+    """Remove entries by name, or a model and its prompts by its source. One unknown name removes nothing."""
     with _open_cache(device, folder, reporter) as removers:
         return _remove(removers, [names] if isinstance(names, str) else names, is_remote=bool(parse_device(device)))
 
@@ -143,6 +143,8 @@ def _remove(removers: _Removers, names: Iterable[str], *, is_remote: bool) -> li
     chosen: dict[CacheEntry, None] = {}
     for name in names:
         entries = [entry for entry in removers if entry.name in (name, model_folder(name).name)]
+        prompts = "prompts-" + model_folder(name).name.rpartition("-")[0]  # They end in a hash of the setting.
+        entries += [entry for entry in removers if entry.kind == "prompts" and entry.name.rpartition("-")[0] == prompts]
         if is_remote and not entries:  # There, a model's name ends in a hash of its weights.
             label = _label(sibling_parts(Path(name))[0])
             entries = [entry for entry in removers if entry.kind == "model" and entry.name.rpartition("-")[0] == label]

@@ -6,6 +6,7 @@ import shutil
 import signal
 import stat
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
@@ -189,6 +190,27 @@ def test_a_folder_that_cannot_be_made_costs_only_the_cache(new_runs):
     assert [runs.once(SYSTEM), runs.once(SYSTEM)] == [0, 0]
 
 
+@on_one_executor
+def test_runs_that_share_a_small_cache_at_once_get_the_right_bits(tmp_path, executor_kind, open_executor):
+    """Each evicts, replaces and removes the files that the others are reading."""
+    all_runs = []
+    for name in "abc":
+        (tmp_path / name).mkdir()
+        all_runs.append(runs := Runs(tmp_path / name, executor_kind, open_executor))
+        runs.folder = all_runs[0].folder
+    all_runs[0].once(SYSTEM)
+    limit_bytes = 3 * sum(path.stat().st_size for path in all_runs[0].files()) // 2
+
+    def work(seed):
+        draw = random.Random(seed)
+        with all_runs[seed].run(limit_bytes=limit_bytes) as ask:
+            return [ask(words(turn % 2, draw.randrange(140, 200)) + words(seed, 9)) for turn in range(8)]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert any(map(any, pool.map(work, range(3))))
+    assert sum(path.stat().st_size for path in all_runs[0].files()) <= limit_bytes
+
+
 def complete(path, **options):
     with smol.Model(path, smol.RunOptions(threads=1, **options)) as model:
         return model.complete([3 + token for token in SYSTEM], GREEDY, 8).finish()
@@ -202,7 +224,9 @@ def test_a_model_stores_its_prompts_apart_from_other_models_and_settings(tiny_gg
     other.write_bytes((data := tiny_gguf.read_bytes())[:-600] + bytes(4) + data[-596:])
     assert complete(other).cached_tokens == 0
     names = [entry.name for entry in smol.list_cache() if entry.kind == "prompts"]
-    assert len(smol.remove_from_cache(names)) == 3
+    assert len(names) == 3
+    assert [entry.kind for entry in smol.remove_from_cache(names[0])] == ["prompts"]
+    assert [entry.kind for entry in smol.remove_from_cache(str(other))] == ["model", "prompts", "prompts"]
     monkeypatch.setenv("SMOL_PROMPT_CACHE", "off")
     assert [complete(tiny_gguf).cached_tokens for _ in range(2)] == [0, 0]
     assert not any(entry.kind == "prompts" for entry in smol.list_cache())
