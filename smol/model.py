@@ -38,7 +38,8 @@ class Model:
             # The executor loads the weights meanwhile.
             prompts = stack.enter_context(open_prompt_cache(self._file, options, executor))
             self._generator = Generator(executor, Tokenizer(self._file.metadata), speculator, prompts)
-            executor.peak_ram_bytes()  # Waits for that, so that no reply is timed with it.
+            with reporter.task_if_slow("Loading"):
+                executor.peak_ram_bytes()  # Waits for that, so that no reply is timed with it.
             self._file.check_unchanged()
             self._undo = stack.pop_all()
 

@@ -15,5 +15,12 @@ class Reporter:
         """A piece of long work. Yields a function that adds to the amount done, out of `total` if known."""
         yield lambda amount: None
 
+    @contextmanager
+    def task_if_slow(
+        self, description: str, total: int | None = None, done: Callable[[], int] = lambda: 0
+    ) -> Iterator[None]:
+        """Work that is usually too brief to mention. `done` may be called from any thread. Not public."""
+        yield
+
 
 SILENT = Reporter()

@@ -6,11 +6,13 @@ import typer
 
 from smol.commands import bench, cache, convert, inspect, plan, probe, prune, repack, run, scoreboard, serve
 from smol.commands.examples import epilog
+from smol.commands.help import Command, Group
 from smol.commands.terminal import write
 from smol.version import VERSION
 
 # Plain help: Rich's takes longer to import than all the rest of `smol --help`.
 app = typer.Typer(
+    cls=Group,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
@@ -49,5 +51,5 @@ for command in (
     bench.bench,
     scoreboard.scoreboard,
 ):
-    app.command(epilog=epilog(command.__name__))(command)
+    app.command(cls=Command, epilog=epilog(command.__name__))(command)
 app.add_typer(cache.app, name="cache", epilog=epilog("cache"))

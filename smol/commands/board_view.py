@@ -6,16 +6,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len, chop_cells
 
-from smol.commands.terminal import write
+from smol.commands.terminal import stdout_width, write
 from smol.scoreboard import columns
 from smol.scoreboard.names import describe_run, plain
 from smol.scoreboard.panels import Panel
 from smol.scoreboard.text_plot import front_letters, plot_lines
 
 _PLOT_WIDTH = 100
-_UNLIMITED = 1 << 30
 _NAME_ROOM = 42  # Columns go until the names have this much.
 _LEAST_NAME_ROOM = 12
+_SHARED_LINE_ROOM = 24  # With less, the names go under the figures.
 _FIRST_TO_GO = (columns.SPREAD, columns.SIZE, columns.KL, columns.BITS, columns.READS)
 _KEY = f"* marks {columns.FRONT_NOTE}. Speeds are in tok/s."
 _PLOT_KEY = "In a plot, letters are the front, o other rows, x another program's, and ^ is off the scale."
@@ -23,8 +23,7 @@ _PLOT_KEY = "In a plot, letters are the front, o other rows, x another program's
 
 def write_panels(panels: Sequence[Panel], *, with_plots: bool) -> None:
     """A pipe gets each row on one line."""
-    is_terminal = sys.stdout is not None and sys.stdout.isatty()
-    width = shutil.get_terminal_size().columns if is_terminal else _UNLIMITED
+    width = stdout_width()
     plot_width = min(shutil.get_terminal_size((_PLOT_WIDTH, 0)).columns, _PLOT_WIDTH)
     is_ascii = _encodable("│┤└─┬·") != "│┤└─┬·"
     blocks = []
@@ -63,8 +62,8 @@ def _table(panel: Panel, front: dict[int, str], width: int, *, with_letters: boo
         figures = mark.ljust(mark_width) + "  ".join(row)
         padding = min(model_width, room - 2 - cell_len(run)) - cell_len(model)
         names = f"{model}{' ' * padding}  {run}"
-        if room < _LEAST_NAME_ROOM:
-            yield from (figures, *_indent(_wrap(names, width - 2), 2))
+        if room < min(wanted_room, _SHARED_LINE_ROOM):
+            yield from (figures, *_indent(_wrap(f"{model}  {run}", width - 2), 2))
         else:
             first, *rest = _wrap(names, room)
             yield from (f"{figures}  {first}", *_indent(rest, width - room))

@@ -4,14 +4,15 @@ from typing import Annotated
 import typer
 
 import smol
+from smol.commands.help import Command, Group
 from smol.commands.options import Folder, Json, On
 from smol.commands.progress import ConsoleReporter
 from smol.commands.terminal import megabytes, printable, write, write_json, write_table
 
-app = typer.Typer(no_args_is_help=True, help="List or remove what smol has kept.")
+app = typer.Typer(cls=Group, no_args_is_help=True, help="List or remove what smol has kept.")
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_entries(device: On = "local", folder: Folder = None, as_json: Json = False) -> None:
     """List what the cache holds."""
     from smol.files import cache_dir
@@ -30,7 +31,7 @@ def list_entries(device: On = "local", folder: Folder = None, as_json: Json = Fa
     write(f"{megabytes(total_bytes) if entries else 'Nothing'} {printable(where)}\n")
 
 
-@app.command("rm")
+@app.command("rm", cls=Command)
 def remove(
     names: Annotated[
         list[str] | None,

@@ -7,9 +7,10 @@ from contextlib import suppress
 from importlib import import_module
 
 import smol
-from smol.commands.replies import stream_reply, tell_statistics
+from smol.commands.replies import stream_reply, tell_statistics, with_progress
 from smol.commands.signals import SIGNALS
 from smol.commands.terminal import tell
+from smol.reporter import Reporter
 
 _FENCE = '"""'
 _HELP = f"""\
@@ -20,7 +21,9 @@ _HELP = f"""\
 Ctrl-C  Stop a reply"""
 
 
-def converse(model: "smol.Model", chat: "smol.Chat", sampling: "smol.Sampling", max_tokens: int | None) -> None:
+def converse(
+    model: "smol.Model", chat: "smol.Chat", sampling: "smol.Sampling", max_tokens: int | None, reporter: Reporter
+) -> None:
     with suppress(ImportError):
         import_module("readline")  # Gives `input` editing and history.
     tell("Send a message, or /help.")
@@ -42,7 +45,7 @@ def converse(model: "smol.Model", chat: "smol.Chat", sampling: "smol.Sampling", 
             except smol.SmolError as refusal:  # Nothing has run, so the conversation can go on.
                 tell(f"Error: {refusal}" + (" /clear starts afresh." if chat.messages else ""))
                 continue
-            stream_reply(_until_ctrl_c(reply))
+            stream_reply(_until_ctrl_c(reply, reporter))
             tell_statistics(model, reply)
 
 
@@ -50,7 +53,7 @@ class _PromptAbandoned(BaseException):
     """Not an Exception, so that no handler on its way takes it for a failure."""
 
 
-def _until_ctrl_c(reply: "smol.Reply") -> Iterator[str]:
+def _until_ctrl_c(reply: "smol.Reply", reporter: Reporter) -> Iterator[str]:
     """Stops between two tokens. Before the first, which may be far off, it abandons the executor's step."""
     presses: list[None] = []
 
@@ -60,7 +63,7 @@ def _until_ctrl_c(reply: "smol.Reply") -> Iterator[str]:
         presses.append(None)
 
     with suppress(_PromptAbandoned), SIGNALS.divert_ctrl_c(on_ctrl_c):
-        for piece in reply:
+        for piece in with_progress(reply, reporter):
             yield piece
             if presses:
                 return

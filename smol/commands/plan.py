@@ -23,7 +23,7 @@ from smol.commands.options import (
     run_options,
 )
 from smol.commands.progress import ConsoleReporter
-from smol.commands.terminal import megabytes, write, write_fields, write_json, write_table
+from smol.commands.terminal import megabytes, stdout_width, write, write_fields, write_json, write_table
 from smol.devices.presets import PRESETS
 from smol.sizes import show_size
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from smol.planning import Plan
 
 _BAR_WIDTH = 30
+_FIGURES_WIDTH = 50
 
 
 def plan(
@@ -63,7 +64,9 @@ def plan(
         return
     write_fields(_describe(result))
     write("\n")
-    write_table(("", "", "at the start", f"at {result.context:,} tokens"), _rows(result), n_text_columns=2)
+    is_narrow = stdout_width() <= _FIGURES_WIDTH
+    headings = ("start", f"at {result.context:,}") if is_narrow else ("at the start", f"at {result.context:,} tokens")
+    write_table(("", "", *headings), _rows(result), n_text_columns=2)
     full = result.full_context
     if kv == "f16" and full.bottleneck == "flash" and full.memory_bytes["KV cache"] > result.ram_bytes / 5:
         write("\n--kv q8 would halve the KV cache and leave more for weights, but may change tokens.\n")
@@ -89,9 +92,10 @@ def _describe(result: "Plan") -> dict[str, str]:
 
 def _rows(result: "Plan") -> list[list[str]]:
     both = (result.start, result.full_context)
-    scale = _BAR_WIDTH / max(result.start.memory_bytes.values())
+    bar_width = max(0, min(_BAR_WIDTH, stdout_width() - _FIGURES_WIDTH))
+    scale = bar_width / max(result.start.memory_bytes.values())
     rows = [
-        [use, "#" * round(size * scale) or ".", *(megabytes(side.memory_bytes[use]) for side in both)]
+        [use, "#" * round(size * scale) or "." * bool(bar_width), *(megabytes(side.memory_bytes[use]) for side in both)]
         for use, size in sorted(result.start.memory_bytes.items(), key=lambda item: -item[1])
     ]
     rows.append(["in memory", "", *(megabytes(side.resident_bytes) for side in both)])

@@ -1,6 +1,7 @@
 """Notes and progress on stderr: bars on a terminal, plain lines anywhere else."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,10 @@ from smol.reporter import Reporter
 if TYPE_CHECKING:
     from rich.progress import Progress
 
+# After so long, work that is usually brief is shown. A log has less use for it than a person who is waiting.
+PATIENCE_SECONDS, LOG_PATIENCE_SECONDS = 1.0, 30.0
+_REFRESH_SECONDS = 0.5  # Drawing takes a core from the work, which may be being timed.
+
 
 class ConsoleReporter(Reporter):
     def __init__(self) -> None:
@@ -22,7 +27,7 @@ class ConsoleReporter(Reporter):
 
     @contextmanager
     def task(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-        if sys.stderr is None or not sys.stderr.isatty():
+        if not _is_watched():
             tell(f"{description}...")
             yield lambda amount: None
             return
@@ -34,26 +39,43 @@ class ConsoleReporter(Reporter):
                 bars.remove_task(task)
 
     @contextmanager
+    def task_if_slow(
+        self, description: str, total: int | None = None, done: Callable[[], int] = lambda: 0
+    ) -> Iterator[None]:
+        """Another thread shows it, as this one may wait in a single call for minutes."""
+        is_over = threading.Event()
+
+        def show() -> None:
+            if is_over.wait(PATIENCE_SECONDS if _is_watched() else LOG_PATIENCE_SECONDS):
+                return
+            with self.task(description, total) as advance:
+                advance(shown := done())
+                while not is_over.wait(_REFRESH_SECONDS):
+                    advance(step := done() - shown)
+                    shown += step
+
+        (thread := threading.Thread(target=show, daemon=True)).start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            thread.join()
+
+    @contextmanager
     def _show_bars(self) -> Iterator["Progress"]:
         """Tasks inside a task share its display."""
         if self._bars is not None:
             yield self._bars
             return
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+        from smol.commands.bars import make_bars
 
-        self._bars = Progress(
-            TextColumn("{task.description}", markup=False),
-            BarColumn(),
-            TaskProgressColumn(),
-            TimeRemainingColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=2,  # Drawing takes a core from the work, which may be being timed.
-        )
+        self._bars = make_bars(_REFRESH_SECONDS)
         try:
             with self._bars:
                 yield self._bars
         finally:
             self._bars = None
+
+
+def _is_watched() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()

@@ -1,9 +1,19 @@
 """Showing a reply as it is made, and its statistics after it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import smol
 from smol.commands.terminal import megabytes, tell, write
+from smol.reporter import Reporter
+
+
+def with_progress(reply: "smol.Reply", reporter: Reporter) -> Iterator[str]:
+    """The reply's pieces. A long wait for the first is shown."""
+    with reporter.task_if_slow("Reading the prompt", len(reply.prompt_tokens), lambda: reply.read_tokens):
+        first = next(iter(reply), "")
+    if first:
+        yield first
+        yield from reply
 
 
 def stream_reply(pieces: Iterable[str]) -> None:

@@ -25,7 +25,7 @@ from smol.commands.options import (
 )
 from smol.commands.progress import ConsoleReporter
 from smol.commands.prompt import gather_prompt
-from smol.commands.replies import stream_reply, tell_statistics
+from smol.commands.replies import stream_reply, tell_statistics, with_progress
 from smol.commands.terminal import write_json
 from smol.errors import SmolError
 
@@ -98,14 +98,15 @@ def run(
 
     with smol.Model(source, options, reporter=reporter) as model:
         if text is None:
-            converse(model, model.chat(system_prompt, thinking=thinking), sampling, limit)
+            converse(model, model.chat(system_prompt, thinking=thinking), sampling, limit, reporter)
             return
         answer = model.complete if raw else model.chat(system_prompt, thinking=thinking).send
         reply = answer(text, sampling, limit)
         if as_json:
+            next(with_progress(reply, reporter), None)
             write_json(_describe(model, reply.finish()))
         else:
-            stream_reply(reply)
+            stream_reply(with_progress(reply, reporter))
         tell_statistics(model, reply)
 
 

@@ -1,19 +1,28 @@
 """Results to stdout, everything else to stderr. No text from a model or a file can control the terminal."""
 
 import os
+import shutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from textwrap import wrap
 
 from smol.errors import SmolError
 
 _ESCAPES = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _ESCAPES_IN_PROSE = {code: text for code, text in _ESCAPES.items() if chr(code) not in "\n\t"}
+_LEAST_VALUE_WIDTH = 16
+_UNLIMITED_WIDTH = 10_000
 
 
 def printable(text: str) -> str:
     """On one line, with control characters spelt out."""
     return text.translate(_ESCAPES)
+
+
+def stdout_width() -> int:
+    """A script gets each row on one line."""
+    return shutil.get_terminal_size().columns if sys.stdout is not None and sys.stdout.isatty() else _UNLIMITED_WIDTH
 
 
 def write(text: str) -> None:
@@ -44,8 +53,16 @@ def write_json(result: Mapping[str, object]) -> None:
 
 
 def write_fields(fields: Mapping[str, str]) -> None:
-    width = max(map(len, fields))
-    write("".join(f"{label:<{width}}  {printable(value)}\n" for label, value in fields.items()))
+    """On a terminal, a long value wraps within its column. A pipe gets each on one line."""
+    indent = max(map(len, fields)) + 2
+    room = max(_LEAST_VALUE_WIDTH, stdout_width() - indent)
+    for label, value in fields.items():
+        lines = (
+            [text]
+            if len(text := printable(value)) <= room
+            else wrap(text, room, break_on_hyphens=False, break_long_words=False)
+        )
+        write(label.ljust(indent) + ("\n" + " " * indent).join(lines) + "\n")
 
 
 def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, n_text_columns: int) -> None:
@@ -60,8 +77,7 @@ def write_table(headings: Sequence[str], rows: Iterable[Sequence[str]], *, n_tex
         table.add_column(heading, justify="left" if index < n_text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    on_terminal = sys.stdout is not None and sys.stdout.isatty()
-    console = Console(color_system=None, width=None if on_terminal else 10_000)  # Scripts get a row on one line.
+    console = Console(color_system=None, width=stdout_width())
     with console.capture() as capture:
         console.print(table)
     write("".join(line.rstrip() + "\n" for line in capture.get().splitlines()))

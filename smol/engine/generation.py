@@ -121,7 +121,7 @@ class Generator:
                 speculation.after_plain(sequence, n_run, len(made), perf_counter() - began)
             if self._prompts and is_prefill:
                 self._prompts.save(self._cached, n_before + n_run, is_milestone=True)
-            yield Trip(made, n_run, self.executor.traffic(), len(made) if is_plain else 1)
+            yield Trip(made, n_run, self.executor.traffic(), len(made) if is_plain else 1, len(self._cached))
 
     def _prefill(self, sequence: list[int]) -> abc.Generator[Trip, None, int]:
         """Restores or runs all but the last pass, a trip each, so that the reader can leave. Returns how many ran."""
@@ -145,7 +145,7 @@ class Generator:
             traffic = self.executor.traffic()
             if self.speculator:
                 self.speculator.new_traffic()  # It learns from the last pass alone.
-            yield Trip([], stop - start, traffic, 0)
+            yield Trip([], stop - start, traffic, 0, stop)
 
     def _milestones(self, sequence: list[int], n_seen: int) -> list[int]:
         """Where a recurrent state is worth keeping: after the first message, and where an earlier prompt parts."""

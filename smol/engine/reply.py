@@ -18,6 +18,7 @@ class Trip(NamedTuple):
     n_run: int  # Tokens that the model ran for it.
     traffic: Traffic  # The totals after it.
     n_passes: int
+    n_held: int  # Tokens in the KV cache after it.
 
 
 class _Decoding(NamedTuple):
@@ -53,6 +54,7 @@ class Reply:
         self.text = ""
         self.stop_reason: StopReason | None = None  # None until the end, and after an error or an interrupt.
         self.cached_tokens = 0  # How many of the prompt's did not have to be run. Known with the first token.
+        self.read_tokens = 0  # How many of the prompt's the model holds so far. Not public.
         self.prefill_tok_s = 0.0  # Over the prompt tokens that were not cached.
         self._decoding = _Decoding()
         self._stream = tokenizer.stream(after=prompt_tokens)
@@ -106,7 +108,7 @@ class Reply:
         began, n_prefilled = perf_counter(), 0
         for first in trips:
             first_at, n_prefilled = perf_counter(), n_prefilled + first.n_run
-            self.prefill_tok_s = n_prefilled / (first_at - began)
+            self.read_tokens, self.prefill_tok_s = first.n_held, n_prefilled / (first_at - began)
             if first.tokens:
                 break
             yield []

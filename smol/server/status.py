@@ -50,6 +50,7 @@ def summarise(model: Model, reply: Reply) -> str:
 def _describe(reply: Reply) -> dict[str, float]:
     return {
         "prompt_tokens": len(reply.prompt_tokens),
+        "read_tokens": reply.read_tokens,
         "cached_tokens": reply.cached_tokens,
         "completion_tokens": len(reply.tokens),
         "accepted_tokens": reply.accepted_tokens,

@@ -29,7 +29,9 @@ const meters = (function () {
 
   function show(status) {
     const reply = status.reply || {};
-    const state = status.state === "idle" ? "ready" : status.state;
+    const isReading = status.state === "busy" && reply.read_tokens < reply.prompt_tokens;
+    const reading = isReading && `reading ${Math.floor((100 * reply.read_tokens) / reply.prompt_tokens)}%`;
+    const state = reading || (status.state === "idle" ? "ready" : status.state);
     showState(status.waiting ? `${state}, ${status.waiting} waiting` : state, status.state);
     document.title = `${status.model} · smol`;
     write("model", status.model);
