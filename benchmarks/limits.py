@@ -21,6 +21,7 @@ import psutil
 
 import smol
 from benchmarks.measuring import SMOL, print_header, print_row
+from smol.files import cache_dir
 from smol.formats import container
 from smol.models.chat_template import ChatTemplate
 from smol.models.tokenizer import Tokenizer
@@ -106,11 +107,12 @@ def _measure_refusals(folder: Path) -> bool:
 def _measure_growth(folder: Path, vocabulary: Path) -> bool:
     print_header("work", "usual size", "seconds", "at ten times", "added MB", "at ten times")
     is_met = True
-    sizes = {"text": 1_000_000, "unbroken text": 100_000, "messages": 200, "prompt": 500, "tensors": 450}
+    sizes = {"text": 1_000_000, "unbroken text": 100_000, "messages": 200, "prompt": 4000, "tensors": 450}
     for name, usual in sizes.items():
         runs = []
         for size in (usual, 10 * usual):
-            shutil.rmtree(folder / "layers", ignore_errors=True)
+            for left_over in (folder / "layers", cache_dir() / "prompts"):
+                shutil.rmtree(left_over, ignore_errors=True)
             if name == "tensors":
                 write_tiny_checkpoint(folder / "layers", num_hidden_layers=size // 9)
             runs.append(_in_child(name, size, folder, vocabulary))
@@ -144,7 +146,13 @@ def _work(name: str, size: int, folder: Path, vocabulary: Path) -> Callable[[], 
     if name == "prompt":  # Only Python's share: attention is in the executor's process.
         source = write_tiny_checkpoint(folder / "checkpoint", max_position_embeddings=size + 1, num_hidden_layers=1)
         model = smol.Model(source, smol.RunOptions(threads=1, context=size + 1))
-        return lambda: [model.complete(char * size, smol.Sampling(), 1).finish() for char in "~^" * 10]
+
+        def read_new_prompts() -> None:
+            with model:  # Closing it waits for the prompt cache's files.
+                for char in "~^#":
+                    assert model.complete(char * size, smol.Sampling(), 1).finish().cached_tokens <= 1
+
+        return read_new_prompts
     tokenizer, prose = Tokenizer(container.read_header(vocabulary)[0]), read_text(DEFAULT_CALIBRATION)
     tokenizer.encode("a " * max(10_000, len(tokenizer.tokens)))  # Loads the whole vocabulary.
     if name == "messages":
@@ -181,6 +189,14 @@ def _child(name: str, *arguments: str) -> None:
     print(json.dumps({"seconds": time.process_time() - start, "bytes": _peak_bytes() - before}))
 
 
+def _new_home(folder: Path) -> Path:
+    """With no stored prompts, but with the executors that are built already."""
+    (executors := cache_dir() / "executors").mkdir(parents=True, exist_ok=True)
+    (folder / "home" / "cache").mkdir(parents=True)
+    (folder / "home" / "cache" / "executors").symlink_to(executors.resolve())
+    return folder / "home"
+
+
 def main() -> None:
     if sys.argv[1:2] == ["--child"]:
         _child(*sys.argv[2:])
@@ -189,6 +205,7 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=Path, help="a GGUF file whose tokenizer is used; default: a tiny one")
     vocabulary = parser.parse_args().vocabulary
     with tempfile.TemporaryDirectory() as name:
+        os.environ["SMOL_HOME"] = str(_new_home(Path(name)))
         is_met = _measure_refusals(Path(name))
         print()
         is_met &= _measure_growth(Path(name), vocabulary or Path(name) / "tiny.gguf")

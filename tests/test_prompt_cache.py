@@ -211,6 +211,20 @@ def test_runs_that_share_a_small_cache_at_once_get_the_right_bits(tmp_path, exec
     assert sum(path.stat().st_size for path in all_runs[0].files()) <= limit_bytes
 
 
+def test_the_saves_of_a_long_prompt_take_work_in_proportion_to_it(tmp_path):
+    memory = SimpleNamespace(kv_page_bytes=4, state_bytes=0, states=dict, read=lambda *_: bytes(4))
+    prompt, held, lengths = words(0, 8000), [], []
+    with closing(cache := PromptCache(memory, PromptFiles(tmp_path / "prompts" / "model", 10**9), b"key")):
+        match = cache._match
+        cache._match = lambda tokens: lengths.append(len(tokens)) or match(tokens)
+        while len(held) < len(prompt):
+            held += prompt[len(held) : len(held) + 64]
+            cache.save(held, len(held), is_milestone=len(held) == len(prompt))
+            assert len(held) < 128 or match(held).n_tokens >= 0.8 * len(held)
+        assert match(held).n_tokens == len(prompt)
+    assert sum(lengths) < 7 * len(prompt)
+
+
 def complete(path, **options):
     with smol.Model(path, smol.RunOptions(threads=1, **options)) as model:
         return model.complete([3 + token for token in SYSTEM], GREEDY, 8).finish()

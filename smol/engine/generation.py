@@ -46,6 +46,7 @@ class Generator:
         # The tokens in the cache's first slots. Cut before each call of the executor and extended after it,
         # so it is true whether or not an interrupted call took effect.
         self._cached: list[int] = []
+        self._followed: list[int] | None = None  # The sequence of the reply that used the cache last.
 
     def generate(
         self, prompt_tokens: Sequence[int], sampling: Sampling, max_tokens: int | None = None, *, may_stop: bool = True
@@ -99,7 +100,7 @@ class Generator:
         speculation = self.speculator and self.speculator.begin(sampler, stop_ids, n_prompt, end)
         while len(sequence) < end:
             # Asked anew for each trip, since another reply may have used the cache in between.
-            start, n_before = self._keep_shared_prefix(sequence[:-1]), 0
+            start, n_before = self._keep_shared_prefix(sequence), 0
             if is_prefill := len(sequence) == n_prompt or start < len(sequence) - 1:
                 n_before = yield from self._prefill(sequence)
                 start = len(self._cached)
@@ -131,7 +132,7 @@ class Generator:
         n_stored = self._prompts.restore(held, sequence[:-1]) if self._prompts else 0
         milestones = self._milestones(sequence, max(n_shared, n_stored)) if self._is_recurrent else []
         while True:
-            start = self._keep_shared_prefix(sequence[:-1])
+            start = self._keep_shared_prefix(sequence)
             goal = next((slot for slot in milestones if slot > start), len(sequence))
             # Passes of equal length: a short last one would pay for all the weights again.
             length = min(batch, round_up(ceil_div(goal - start, ceil_div(goal - start, batch)), _TOKEN_GROUP))
@@ -156,7 +157,9 @@ class Generator:
                 milestones.append(slot)
         return milestones[1:]
 
-    def _keep_shared_prefix(self, tokens: list[int]) -> int:
-        """Cuts the record of the cache to what it shares with `tokens`, and returns that length."""
-        cut_to_shared_prefix(self._cached, tokens)
+    def _keep_shared_prefix(self, sequence: list[int]) -> int:
+        """Cuts the record of the cache to what it shares with all but the last token, and returns that length."""
+        if sequence is not self._followed:  # A sequence only grows, so it need not be compared again for each pass.
+            cut_to_shared_prefix(self._cached, sequence[:-1])
+            self._followed = sequence
         return len(self._cached)

@@ -22,6 +22,7 @@ _BLOCK_TOKENS = 4 * PAGE_SLOTS
 _MIN_GAIN_TOKENS = 32
 # Saving takes a few percent of the time that the tokens took. So it waits for a turn that is slow anyway.
 _SLOW_TURN_TOKENS, _MOST_UNSAVED_TOKENS = 64, 256
+_MOST_UNSAVED_SHARE = 0.2  # Of a long prompt in progress. A save looks at all of it, so they must grow apart.
 _MOST_SIBLINGS = 16  # Blocks that start alike and whose tokens are compared.
 _STATE_PIECE_BYTES = 1 << 20
 _SMALL_STATE_BYTES = 2 << 20  # Such a state is stored after each part of a prompt.
@@ -41,13 +42,14 @@ class PromptCache:
 
     def __init__(self, memory: Memory, files: PromptFiles, key: bytes) -> None:
         self._memory, self._files, self._key = memory, files, key
+        self._n_last_saved = 0
 
     def restore(self, held: list[int], tokens: list[int]) -> int:
         """Makes `held` a longer start of `tokens`, if it can. Returns how many of them a stored prompt shares.
 
         For a recurrent model, `held` must end at one of its states.
         """
-        memory, n_usable = self._memory, len(held)
+        memory, n_usable, self._n_last_saved = self._memory, len(held), 0
         if len(tokens) + 1 < MIN_TOKENS or len(tokens) - n_usable < _MIN_GAIN_TOKENS:
             return 0
         match = self._match(tokens)
@@ -68,7 +70,9 @@ class PromptCache:
 
     def save(self, held: list[int], n_run: int, *, is_milestone: bool) -> None:
         """Right after a step, `n_run` tokens into a turn. A milestone is where another prompt may well go on from."""
-        memory = self._memory
+        if not is_milestone and 0 <= len(held) - self._n_last_saved < _MOST_UNSAVED_SHARE * len(held):
+            return
+        memory, self._n_last_saved = self._memory, len(held)
         n_pages = (self._files.limit_bytes - memory.state_bytes) // (memory.kv_page_bytes + 1024)
         n_tokens = len(held) if is_milestone else len(held) // _BLOCK_TOKENS * _BLOCK_TOKENS
         if (n_tokens := min(n_tokens, n_pages * PAGE_SLOTS)) < MIN_TOKENS:

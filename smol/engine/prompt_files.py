@@ -44,7 +44,7 @@ class PromptFiles:
     def names(self) -> set[str]:
         self._unsynced = {name: work for name, work in self._unsynced.items() if not work.done()}
         with suppress(OSError):
-            return {*self._unsynced, *(path.name for path in self._folder.iterdir())}
+            return {*self._unsynced, *os.listdir(self._folder)}  # noqa: PTH208
         return set(self._unsynced)
 
     def newest(self, names: Iterable[str], n: int) -> list[str]:
@@ -104,7 +104,7 @@ class PromptFiles:
 
     def note_use(self, names: Sequence[str], *, may_evict: bool = False) -> None:
         """The last names will be the first of these to go, as a block is useless without those before it."""
-        self._worker.submit(_touch, [self._folder / name for name in names])
+        self._worker.submit(_touch, self._folder, list(names))
         if may_evict:
             self._worker.submit(_evict, self._folder.parent, self.limit_bytes)
 
@@ -173,27 +173,34 @@ def _publish(partial: Path, path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _touch(paths: Sequence[Path]) -> None:
+def _touch(folder: Path, names: Sequence[str]) -> None:
     now = time.time_ns()
-    for index, path in enumerate(paths):
+    for index, name in enumerate(names):
         with suppress(OSError):
-            os.utime(path, ns=(now - 1000 * index,) * 2)
+            os.utime(f"{folder}/{name}", ns=(now - 1000 * index,) * 2)
 
 
 def _evict(root: Path, limit_bytes: int) -> None:
     """The least lately used go first. Another smol may be doing the same."""
     files = []
-    for path in root.glob("*/*"):
+    for entry in _entries(root):
         with suppress(OSError):
-            status = path.stat()
-            if path.suffix != ".partial":
-                files.append((status.st_mtime_ns, status.st_size, path))
+            status = entry.stat()
+            if not entry.name.endswith(".partial"):
+                files.append((status.st_mtime_ns, status.st_size, entry.path))
             elif status.st_mtime < time.time() - _ABANDONED_SECONDS:
-                path.unlink()
+                Path(entry).unlink()
     total_bytes = 0
     for n_kept, (_, size_bytes, path) in enumerate(sorted(files, reverse=True)):
         total_bytes += size_bytes
         if total_bytes > limit_bytes or n_kept >= _MAX_FILES:
             with suppress(OSError):
-                path.unlink()
-                path.parent.rmdir()  # If that was its last file.
+                Path(path).unlink()
+                Path(path).parent.rmdir()  # If that was its last file.
+
+
+def _entries(root: Path) -> Iterator[os.DirEntry[str]]:
+    """A Path for each of thousands would hold up the thread that decodes."""
+    for folder in root.iterdir():
+        with suppress(OSError), os.scandir(folder) as entries:
+            yield from entries
