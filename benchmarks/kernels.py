@@ -19,7 +19,7 @@ from smol.engine.native_executor import NativeExecutor
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile
 from smol.formats.model_writer import stored_tensor, write_model
-from smol.formats.registry import FORMATS
+from smol.formats.registry import KERNEL_FORMATS
 from smol.formats.repack import repack
 from smol.formats.spec import WeightFormat
 from smol.kernels.build import native_executor
@@ -83,7 +83,7 @@ def measure_round(file: ModelFile, isas: list[str], threads: int) -> list[float]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", type=str.upper, default=list(FORMATS))
+    parser.add_argument("types", nargs="*", type=str.upper, default=list(KERNEL_FORMATS))
     parser.add_argument("--isa", action="append", choices=usable_isas(), help="default: all but scalar")
     parser.add_argument("-t", "--threads", type=int, default=default_threads())
     arguments = parser.parse_args()
@@ -91,7 +91,7 @@ def main() -> None:
     print_header("type", "limit", *(f"{isa}, 1 token" for isa in isas), *(f"{isa}, {BATCH} tokens" for isa in isas))
     with tempfile.TemporaryDirectory() as folder:
         for name in arguments.types:
-            file = write_matrix(Path(folder), FORMATS[name])
+            file = write_matrix(Path(folder), KERNEL_FORMATS[name])
             rounds = [measure_round(file, isas, threads) for _ in range(ROUNDS)]
             cells = [f"{rate / 1e9:.0f}" for rate in np.median(rounds, axis=0)]
             for column in range(1, 1 + len(isas)):

@@ -40,6 +40,11 @@ def reference_decode(fmt, stock, cols):
         j = np.arange(128)
         signs = np.where(blocks[:, 2 + j // 8] >> (j % 8) & 1, 1, -1).astype(np.float32)
         values = signs * blocks[:, :2].copy().view(np.float16)
+    elif fmt.name == "Q2_0":  # Nor for this.
+        blocks = stock.reshape(-1, 18)
+        j = np.arange(64)
+        levels = ((blocks[:, 2 + j // 4] >> j % 4 * 2 & 3) - 1).astype(np.float32)
+        values = levels * blocks[:, :2].copy().view(np.float16)
     else:
         values = gguf.dequantize(np.ascontiguousarray(stock), gguf.GGMLQuantizationType(fmt.type_id))
     return values.reshape(len(stock), -1)[:, :cols]

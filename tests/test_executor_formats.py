@@ -5,7 +5,7 @@ import pytest
 
 from smol import program as op
 from smol.errors import SmolError
-from smol.formats.registry import FORMATS
+from smol.formats.registry import FORMATS, KERNEL_FORMATS
 from smol.formats.spec import BlockFormat
 from tests.hand_programs import (
     HandProgram,
@@ -20,9 +20,9 @@ from tests.random_weights import random_stock, reference_decode
 
 pytest_plugins = ["tests.executors"]
 
-every_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("fmt", KERNEL_FORMATS.values(), ids=KERNEL_FORMATS)
 block_formats = pytest.mark.parametrize(
-    "fmt", [fmt for fmt in FORMATS.values() if isinstance(fmt, BlockFormat)], ids=lambda fmt: fmt.name
+    "fmt", [fmt for fmt in KERNEL_FORMATS.values() if isinstance(fmt, BlockFormat)], ids=lambda fmt: fmt.name
 )
 
 SHAPES = [(1, 32), (16, 3), (17, 96), (70, 45), (33, 130), (48, 256), (83, 576), (31, 960), (50, 1100)]

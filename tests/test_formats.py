@@ -3,15 +3,15 @@ import numpy as np
 import pytest
 
 from smol.formats.layouts import INTERLEAVED, LAYOUTS, PLANES
-from smol.formats.registry import FORMATS
+from smol.formats.registry import FORMATS, KERNEL_FORMATS
 from smol.formats.spec import BlockFormat
 from tests.random_weights import random_stock, reference_decode
 
-every_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
-BLOCK_FORMATS = {name: fmt for name, fmt in FORMATS.items() if isinstance(fmt, BlockFormat)}
+every_format = pytest.mark.parametrize("fmt", KERNEL_FORMATS.values(), ids=KERNEL_FORMATS)
+BLOCK_FORMATS = {name: fmt for name, fmt in KERNEL_FORMATS.items() if isinstance(fmt, BlockFormat)}
 
 
-@every_format
+@pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
 def test_block_sizes_are_ggufs(fmt):
     kind = gguf.GGMLQuantizationType[fmt.name]
     assert (kind.value, gguf.GGML_QUANT_SIZES[kind]) == (fmt.type_id, (fmt.block, fmt.block_bytes))

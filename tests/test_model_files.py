@@ -328,8 +328,10 @@ def test_both_kinds_of_q2_0_are_told_apart_and_repacked_exactly(path, group):
     path.write_bytes(raw_file(*entries, data=blocks.tobytes()))
     assert ModelFile(path).portable == (group == 64)
     assert_holds(ModelFile(path), expected)
-    repack(ModelFile(path), path, "avx2", force=True)
-    assert_holds(ModelFile(path), expected)
+    for target in ("avx2", "neon"):
+        repack(ModelFile(path), path, target, force=True, reporter=(reporter := RecordingReporter()))
+        assert_holds(ModelFile(path), expected)
+        assert (ModelFile(path).bits_per_weight, reporter.notes) == (2.25, [])
     path.write_bytes(raw_file(*entries, data=blocks.tobytes()[:-64]))
     with pytest.raises(SmolError, match=r"cut short|overlap"):
         ModelFile(path)

@@ -17,9 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from smol.errors import SmolError
-from smol.formats.foreign import Q2_0, Q2_0_WIDE, foreign_format
+from smol.formats.foreign import Q2_0_WIDE, foreign_format
 from smol.formats.metadata import Metadata, Value
 from smol.formats.registry import FORMATS_BY_ID
+from smol.formats.sign_blocks import Q2_0
 from smol.formats.spec import WeightFormat, round_up
 from smol.formats.string_arrays import decode_runs, find_runs
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from smol.errors import SmolError
-from smol.formats.small_blocks import IQ4_NL, Q4_0, Q8_0
+from smol.formats.sign_blocks import Q2_0
+from smol.formats.small_blocks import IQ4_NL, Q8_0
 from smol.formats.spec import BlockFormat, Bytes, Fields, Floats, WeightFormat, read_half, unpack_bits
 
 
@@ -33,17 +34,16 @@ class ForeignFormat(WeightFormat):
         return np.asarray(gguf.quantize(self.decode(stock, cols), gguf.GGMLQuantizationType.Q8_0), np.uint8)
 
 
-class _TwoBit(ForeignFormat):
-    """d | 4 codes a byte, low bits first. A weight is (code - 1) * d, which Q4_0 holds exactly."""
+class _WideBlocks(ForeignFormat):
+    """d | the codes of two blocks of the substitute, which holds them exactly with d twice."""
 
     def decode(self, stock: Bytes, cols: int) -> Floats:
-        return Q4_0.decode(self.transcode(stock, cols), cols)
+        return self.substitute.decode(self.transcode(stock, cols), cols)
 
     def transcode(self, stock: Bytes, cols: int) -> Bytes:
         blocks = stock.reshape(-1, self.block_bytes)
-        codes = unpack_bits(blocks[:, 2:], 2, 1) + np.uint8(Q4_0.levels.index(-1))
-        d = read_half(blocks, 0).repeat(self.block // Q4_0.block)
-        return Q4_0.join(Fields(codes.reshape(-1, Q4_0.block), d)).reshape(len(stock), -1)
+        d, (first, second) = blocks[:, :2], np.hsplit(blocks[:, 2:], 2)
+        return np.hstack([d, first, d, second]).reshape(len(stock), -1)
 
 
 class _ScaledCodebook(ForeignFormat):
@@ -58,15 +58,13 @@ class _ScaledCodebook(ForeignFormat):
 
 
 IQ4_XS = _ScaledCodebook("IQ4_XS", 23, 256, 136, IQ4_NL)
-Q2_0 = _TwoBit("Q2_0", 42, 64, 18, Q4_0)
-Q2_0_WIDE = _TwoBit("Q2_0", 42, 128, 34, Q4_0)  # One publisher writes groups of 128 under the same number.
+Q2_0_WIDE = _WideBlocks("Q2_0", 42, 128, 34, Q2_0)  # One publisher writes groups of 128 under the same number.
 
 
 def foreign_format(type_id: int) -> ForeignFormat | None:
     """None for a number that names no type."""
-    for fmt in (IQ4_XS, Q2_0):
-        if fmt.type_id == type_id:
-            return fmt
+    if type_id == IQ4_XS.type_id:
+        return IQ4_XS
     import gguf
 
     for kind, (block, block_bytes) in gguf.GGML_QUANT_SIZES.items():

@@ -13,7 +13,7 @@ from smol.formats.foreign import Q2_0_WIDE, ForeignFormat
 from smol.formats.json_limits import parse_json
 from smol.formats.layouts import LAYOUTS, STOCK, TILE_ROWS, Layout
 from smol.formats.metadata import Metadata
-from smol.formats.registry import FORMATS
+from smol.formats.registry import KERNEL_FORMATS
 from smol.formats.spec import Bytes, Floats, WeightFormat, round_up
 from smol.formats.split_files import read_parts
 
@@ -198,7 +198,8 @@ class ModelFile:
     def _add_described(self, table: str) -> None:
         try:
             for row in parse_json(table.encode()):
-                tensor = Tensor(str(row["name"]), tuple(row["shape"]), FORMATS[row["type"]], LAYOUTS[row["layout"]])
+                fmt, layout = KERNEL_FORMATS[row["type"]], LAYOUTS[row["layout"]]
+                tensor = Tensor(str(row["name"]), tuple(row["shape"]), fmt, layout)
                 place = Place(row["entry"], row["offset"], bool(row["one_entry_each"]))
                 numbers = (*tensor.shape, place.entry + 1, place.offset_bytes + 1)
                 if tensor.name in self.tensors or any(type(n) is not int or n < 1 for n in numbers):

@@ -1,7 +1,7 @@
 """Every weight format that smol runs. Listing one here enrols it in the tests and benchmarks."""
 
 from smol.formats.k_blocks import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K
-from smol.formats.sign_blocks import Q1_0, TQ1_0, TQ2_0
+from smol.formats.sign_blocks import Q1_0, Q2_0, TQ1_0, TQ2_0
 from smol.formats.small_blocks import IQ4_NL, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0
 from smol.formats.spec import FloatFormat, WeightFormat
 
@@ -9,6 +9,7 @@ F32 = FloatFormat("F32", 0, 1, 4)
 F16 = FloatFormat("F16", 1, 1, 2)
 BF16 = FloatFormat("BF16", 30, 1, 2)
 
+# Those that `convert` writes too.
 FORMATS: dict[str, WeightFormat] = {
     fmt.name: fmt
     for fmt in (
@@ -31,4 +32,5 @@ FORMATS: dict[str, WeightFormat] = {
         Q1_0,
     )
 }
-FORMATS_BY_ID = {fmt.type_id: fmt for fmt in FORMATS.values()}
+KERNEL_FORMATS: dict[str, WeightFormat] = FORMATS | {Q2_0.name: Q2_0}
+FORMATS_BY_ID = {fmt.type_id: fmt for fmt in KERNEL_FORMATS.values()}

@@ -15,7 +15,7 @@ from smol.files import write_atomically
 from smol.formats import model_file
 from smol.formats.canonical import canonical
 from smol.formats.container import OPAQUE_TYPE_ID, Entry, encode_header
-from smol.formats.foreign import ForeignFormat
+from smol.formats.foreign import Q2_0_WIDE, ForeignFormat
 from smol.formats.layouts import INTERLEAVED, PLANES, STOCK
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile, Place, Tensor
@@ -127,12 +127,12 @@ def _non_finite_tensors(model: ModelFile, reporter: Reporter) -> list[str]:
 
 
 def _note_transcoding(model: ModelFile, reporter: Reporter) -> None:
-    formats = {tensor.format for tensor in model.tensors.values()}
+    formats = {tensor.format for tensor in model.tensors.values()} - {Q2_0_WIDE}  # That one loses nothing.
     changes = sorted(f"{fmt.name} as {fmt.substitute.name}" for fmt in formats if isinstance(fmt, ForeignFormat))
     if changes:
         reporter.note(
             f"smol has no kernel for some of the model's types, so it stores {', '.join(changes)}. "
-            "That is larger, and but for Q2_0, rounds the weights slightly."
+            "That is larger, and rounds the weights slightly."
         )
 
 

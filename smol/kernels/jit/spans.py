@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 
 from smol.formats.layouts import bit_slices, scale_word_bytes
-from smol.formats.registry import FORMATS
+from smol.formats.registry import KERNEL_FORMATS
 from smol.formats.sign_blocks import TQ1_0
 from smol.formats.spec import BlockFormat
 from smol.kernels.jit.compiler import intrinsic
@@ -107,7 +107,7 @@ class _Span:
 @intrinsic
 def unpack_chunk(_: Any, name: Any, tile: Any, span_at: Any, col: Any) -> Any:
     """(codes, scale, min) of the two groups from column `col` of a span. `name` and `col` are constants."""
-    fmt = FORMATS[name.literal_value]
+    fmt = KERNEL_FORMATS[name.literal_value]
     group_type = types.Tuple([_CODES, INTS, INTS])
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:

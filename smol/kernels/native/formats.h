@@ -33,6 +33,7 @@ typedef struct {
     X(iq4_nl, 20,  32, 4, 1, 128, false,  0, 0,   0, CODEBOOK)    \
     X(q3_k,   11, 256, 3, 1,   4, false, 16, 6,  32, SLICES)      \
     X(q2_k,   10, 256, 2, 1,   0, true,  16, 4,   0, SLICES)      \
+    X(q2_0,   42,  64, 2, 1,   1, false,  0, 0,   0, SLICES)      \
     X(tq2_0,  35, 256, 2, 1,   1, false,  0, 0,   0, SLICES)      \
     X(tq1_0,  34, 256, 2, 1,   1, false,  0, 0,   0, TRITS)       \
     X(q1_0,   41, 128, 1, 2,   1, false,  0, 0,   0, SLICES)

@@ -32,8 +32,8 @@ typedef struct {
 typedef struct {
     int8_t low[CHUNK / 4][16], high[CHUNK / 4][16]; /* Entry % 16, and entry / 16. */
     int16_t lowest16[16], minus_sum16[16];          /* Of each 16 activations: the negative ones' sum, and minus all. */
-    int32_t lowest[2], minus_sum[2];                /* The same for each block. */
-    float scale[2];
+    int32_t lowest[4], minus_sum[4];                /* The same for each block. */
+    float scale[4];
 } __attribute__((aligned(CACHE_LINE))) Tables;
 _Static_assert(sizeof(Tables) == 2176, "smol/engine/footprint.py plans by this size");
 

@@ -44,14 +44,16 @@ INLINE void tabulate_span(Tables *out, unsigned s, const int8_t *q) {
 static void tabulate(Tables *out, const Chunk *x, size_t stride, int n, int block) {
     for (int at = 0; at < n; at += CHUNK, x += stride, out++) {
         _Pragma("GCC unroll 1") for (unsigned s = 0; s < CHUNK / 64; s++) tabulate_span(out, s, x->q + 64 * s);
-        UNROLL for (int b = 0; b < 2; b++) {
-            int32_t lowest = 0;
-            UNROLL for (int i = 0; i < 8; i++) lowest += out->lowest16[8 * b + i];
-            out->lowest[b] = lowest;
+        int32_t lowest[4];
+        UNROLL for (int b = 0; b < 4; b++) {
+            lowest[b] = 0;
+            UNROLL for (int i = 0; i < 4; i++) lowest[b] += out->lowest16[4 * b + i];
             out->minus_sum[b] = x->minus_sum_x128[b] >> 7;
             out->scale[b] = x->scale[b];
         }
-        if (block == CHUNK) out->lowest[0] += out->lowest[1];
+        if (block >= 128) lowest[0] += lowest[1], lowest[1] = lowest[2] + lowest[3];
+        if (block == 256) lowest[0] += lowest[1];
+        memcpy(out->lowest, lowest, sizeof lowest);
     }
 }
 

@@ -29,7 +29,7 @@ INLINE int panel_zero(Format f) {
 /* Each token needs a second set of registers for a group's partial sums, or for a short block's float sums. */
 INLINE int token_group(Format f) {
     if (sizeof(Partial) > sizeof(Ints)) return REGISTERS / 8;
-    return REGISTERS < 32 ? 4 : keeps_scales(f) || f.block == 32 ? 6 : MAX_TOKEN_GROUP;
+    return REGISTERS < 32 ? 4 : keeps_scales(f) || f.block <= 64 ? 6 : MAX_TOKEN_GROUP;
 }
 
 INLINE Pairs both_halves(Ints v) { return (Pairs)(((Words)v & 0xffff) | (Words)v << 16); }

@@ -62,6 +62,7 @@ static void quantize(Chunk *out, size_t stride, const float *x, int n, int block
     for (int at = 0; at < n; at += CHUNK, out += stride) {
         int length = MIN(CHUNK, n - at);
         if (block == 32) quantize_chunk(out, x + at, length, 32);
+        if (block == 64) quantize_chunk(out, x + at, length, 64);
         if (block == 128) quantize_chunk(out, x + at, length, 128);
         if (block == 256) quantize_chunk(out, x + at, length, 256);
     }
