@@ -20,6 +20,7 @@ MAX_DELTA_DIM = 256
 PAGE_SLOTS = 16  # The KV cache is saved and restored this many slots at a time.
 TILE_GAP_BYTES = 224 << 10  # Tiles of exact rows that are no further apart share a read.
 
+_LOGIT_BYTES = 13 << 18  # As in model.c.
 _STATE_STRIP = 64  # A delta head's columns are padded to a multiple of this.
 
 
@@ -515,6 +516,11 @@ def state_floats(op: Convolve | GatedDelta) -> int:
 def log_floats(op: Convolve | GatedDelta) -> int:
     """What is kept of a slot, to bring it into the state later: its x, or its keys, corrections and decays."""
     return op.x.width if isinstance(op, Convolve) else op.n_key_heads * op.key_dim + op.out.width + op.alpha.width
+
+
+def most_logit_rows(program: Program) -> int:
+    """How many tokens' logits a budget has room for at once."""
+    return max(1, _LOGIT_BYTES // (4 * program.n_vocab))
 
 
 def most_tree_slots(program: Program) -> int:

@@ -211,7 +211,7 @@ def test_scaled_rope_on_halves(new_program, run, rng, head_dim, rope_dim):
     ("n_heads", "n_kv_heads", "head_dim", "scale", "window"),
     [
         *[(2, 2, 64, 0.125, 0), (1, 1, 128, 0.1, 0), (6, 2, 24, 0.2, 0), (5, 1, 10, 0.3, 0), (9, 3, 7, 0.4, 0)],
-        *[(1, 1, 80, 30, 0), (6, 2, 24, 0.2, 37), (2, 2, 7, 0.4, 1)],
+        *[(1, 1, 80, 30, 0), (6, 2, 24, 0.2, 37), (2, 2, 7, 0.4, 1), (2, 1, 256, 0.06, 19)],
     ],
 )
 def test_attention(new_program, run, rng, kv_type, n_heads, n_kv_heads, head_dim, scale, window):
@@ -245,24 +245,27 @@ def test_route_breaks_ties_to_the_lowest_id(new_program, run, rng, n_experts, k)
 
 
 @pytest.mark.parametrize(
-    ("scoring", "normalized", "has_bias", "n_groups", "n_groups_used"),
-    [("SOFTMAX", False, False, 1, 1), ("SIGMOID", True, True, 1, 1), ("SIGMOID", False, True, 6, 2)],
+    ("scoring", "normalized", "has_bias", "n", "n_groups", "n_groups_used"),
+    [
+        *[("SOFTMAX", False, False, 30, 1, 1), ("SIGMOID", True, True, 30, 1, 1)],
+        *[("SIGMOID", False, True, 30, 6, 2), ("SIGMOID", True, True, 256, 8, 4)],
+    ],
 )
-def test_route_by_scores(new_program, run, rng, scoring, normalized, has_bias, n_groups, n_groups_used):
-    logits, bias, k = normal(rng, N, 30), normal(rng, 30) * has_bias / 4, 4
+def test_route_by_scores(new_program, run, rng, scoring, normalized, has_bias, n, n_groups, n_groups_used):
+    logits, bias, k = normal(rng, N, n), normal(rng, n) * has_bias / 4, 4
     program = new_program(2 * k, logits=floats(logits), bias=floats(bias))
     embedded, out, weight = program.embed("logits"), program.buffer("out", 2 * k), program.weights["bias"]
     options = (op.Scoring[scoring], normalized, weight if has_bias else None, n_groups, n_groups_used)
     program.ops.append(op.Route(out, embedded, 0.0, *options))
     expected = []
     for scores in (sigmoid if scoring == "SIGMOID" else softmax)(np.float64(logits)):
-        groups = sorted(np.split(np.arange(30), n_groups), key=lambda ids: -sum(sorted((scores + bias)[ids])[-2:]))
+        groups = sorted(np.split(np.arange(n), n_groups), key=lambda ids: -sum(sorted((scores + bias)[ids])[-2:]))
         chosen = sorted(np.concatenate(groups[:n_groups_used]), key=lambda e: -scores[e] - bias[e])[:k]
         expected.append([*chosen, *scores[chosen] / (scores[chosen].sum() if normalized else 1)])
     np.testing.assert_allclose(run(program, out), expected, atol=1e-6)
 
 
-@pytest.mark.parametrize(("width", "n_taps", "activation"), [(45, 4, "SILU"), (150, 3, "IDENTITY"), (1, 8, "SILU")])
+@pytest.mark.parametrize(("width", "n_taps", "activation"), [(45, 4, "SILU"), (535, 3, "IDENTITY"), (1, 8, "SILU")])
 def test_convolve(new_program, run, rng, width, n_taps, activation):
     x, taps, activation = normal(rng, N, width), normal(rng, width, n_taps), op.Activation[activation]
     program = new_program(width, x=floats(x), taps=floats(taps.reshape(-1)))
@@ -272,7 +275,9 @@ def test_convolve(new_program, run, rng, width, n_taps, activation):
     np.testing.assert_allclose(run(program, out), ACTIVATIONS[activation](sums), atol=5e-6)
 
 
-@pytest.mark.parametrize(("n_key_heads", "n_heads", "key_dim", "value_dim"), [(1, 1, 128, 128), (2, 6, 9, 21)])
+@pytest.mark.parametrize(
+    ("n_key_heads", "n_heads", "key_dim", "value_dim"), [(1, 1, 128, 128), (2, 6, 9, 21), (1, 2, 256, 88)]
+)
 def test_gated_delta(new_program, run, rng, n_key_heads, n_heads, key_dim, value_dim):
     q, k, v = (
         normal(rng, N, n_key_heads, key_dim),

@@ -13,6 +13,7 @@ from smol.program import (
     Weight,
     is_vector,
     log_floats,
+    most_logit_rows,
     recurrent_ops,
     state_floats,
     vector_units,
@@ -24,7 +25,6 @@ PAGE_BYTES = 16 << 10
 _PROCESS_BYTES = 3_000_000  # Code, libc and the main stack.
 _THREAD_BYTES = 150_000  # A stack and a panel.
 _OP_BYTES, _UNIT_BYTES = 1024, 256
-_LOGIT_BYTES = 13 << 18
 _CHUNK_VALUES, _CHUNK_BYTES, _CHUNK_TABLES_BYTES = 256, 384, 2176
 
 
@@ -37,11 +37,17 @@ def vector_bytes(program: Program) -> int:
 
 
 def kv_bytes_per_token(program: Program) -> int:
+    return attended_bytes(program, 1)
+
+
+def attended_bytes(program: Program, n_slots: int) -> int:
+    """What one token reads of a KV cache with so many slots. A window spares it the older ones."""
     total = 0
     for op in program.ops:
         if isinstance(op, Attention):
             values = op.head_dim + round_up(op.head_dim, 16)
-            total += op.k.width // op.head_dim * (values + 8 if program.kv_type == "q8" else 2 * values)
+            slot_bytes = op.k.width // op.head_dim * (values + 8 if program.kv_type == "q8" else 2 * values)
+            total += slot_bytes * min(n_slots, op.window or n_slots)
     return total
 
 
@@ -66,7 +72,7 @@ def log_bytes_per_token(program: Program) -> int:
 def buffer_bytes(program: Program, n_tokens: int) -> int:
     """What a pass over so many tokens works in, if all are scored."""
     n_chunks = max(_n_chunks(op, weight) for op in program.ops for weight in weights_of(op) if not is_vector(weight))
-    logit_rows = max(1, min(n_tokens, _LOGIT_BYTES // (4 * program.n_vocab)))
+    logit_rows = max(1, min(n_tokens, most_logit_rows(program)))
     parts = (4 * n_tokens * program.scratch_width, n_tokens * n_chunks * _CHUNK_BYTES, 4 * logit_rows * program.n_vocab)
     return sum(round_up(part, PAGE_BYTES) for part in parts)
 

@@ -56,7 +56,7 @@ class Forecast:
 
 def bytes_per_token(program: Program, n_tokens: int) -> int:
     """What one token of a resident program meets: its weights, the KV cache and the recurrent state."""
-    total = footprint.weight_bytes(program) + footprint.kv_bytes_per_token(program) * n_tokens
+    total = footprint.weight_bytes(program) + footprint.attended_bytes(program, n_tokens)
     total += footprint.state_bytes(program)
     head, looked_up = program.ops[-1], set(exact_units(program))
     if isinstance(head, RescoredLogits):

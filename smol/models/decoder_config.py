@@ -10,6 +10,7 @@ from smol.program import Activation, Scoring
 
 ACTIVATION_KEY = "hidden_activation"
 WINDOW_KEY, WINDOW_PATTERN_KEY = "attention.sliding_window", "attention.sliding_window_pattern"
+_MAX_WINDOW = 1 << 24  # The most that the native executor takes, as a context too.
 ROPE_PATTERN_KEY, RECURRENT_KEY = "attention.rope_pattern", "attention.recurrent_layers"
 DENSE_LAYERS_KEY = "dense_layers"  # smol's own, for dense layers that do not all come first.
 GATING_CODES = {Scoring.SOFTMAX: 1, Scoring.SIGMOID: 2}
@@ -168,7 +169,7 @@ def read_decoder_config(
 
 
 def _read_windows(settings: Settings, period: int) -> tuple[int, ...]:
-    window = settings.count(WINDOW_KEY, 0, least=0)
+    window = min(settings.count(WINDOW_KEY, 0, least=0), _MAX_WINDOW)
     if settings.is_list(WINDOW_PATTERN_KEY):
         pattern = settings.layer_flags(WINDOW_PATTERN_KEY, ())
     else:

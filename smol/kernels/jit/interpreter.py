@@ -70,7 +70,8 @@ class Interpreter:
     def logits(self, first: int = 0, n: int | None = None) -> Iterator[Floats]:
         """The last batch's scored rows, or n of them, a few at a time, as whole rows are large."""
         stop = self._end_row - self._first_row if n is None else first + n
-        return (self._head(slice(row, min(stop, row + MAX_TOKENS))) for row in range(first, stop, MAX_TOKENS))
+        most = min(MAX_TOKENS, ops.most_logit_rows(self._program)) if self._program.paging else MAX_TOKENS
+        return (self._head(slice(row, min(stop, row + most))) for row in range(first, stop, most))
 
     def move(self, sources: Slots, start: int) -> None:
         """Copy the slots `sources` of every KV cache, and of the log, to those from `start` on."""
