@@ -11,14 +11,14 @@ from itertools import product
 import numpy as np
 from numpy.typing import NDArray
 
-from smol.formats.sign_blocks import Q1_0, TQ1_0, TQ2_0
+from smol.formats.sign_blocks import Q1_0, Q2_0, TQ1_0, TQ2_0
 from smol.formats.small_blocks import IQ4_NL, Q8_0
 from smol.formats.spec import BlockFormat, Bytes, Fields, Floats
 from smol.quant import search
 from smol.quant.search import CHOICE, OFFSET, SCALE, Grid
 
 _F16_MAX = float(np.finfo(np.float16).max)
-_SIGN_FORMATS = (TQ1_0, TQ2_0, Q1_0)
+_SIGN_FORMATS = (TQ1_0, TQ2_0, Q2_0, Q1_0)
 _SUPER_SCALE_ROUNDS = 3
 
 Halves = NDArray[np.float16]
