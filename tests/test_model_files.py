@@ -127,6 +127,7 @@ BAD_FILES = {
     "5 dimensions": raw_file(entry(shape=(1,) * 5)),
     r"shape \(0, 8\)": raw_file(entry(shape=(8, 0))),
     "does not suit its type": raw_file(entry(shape=(33,), type_id=2)),
+    "only bitnet.cpp reads": raw_file(entry(type_id=36)),
     "unknown type number 99": raw_file(entry(type_id=99)),
     "holds no weights": raw_file(),
     "Upgrade smol": raw_file(entry(), keys=[u32_key(b"smol.storage.version", model_file.FORMAT_VERSION + 1)]),

@@ -166,6 +166,11 @@ def _encode_value(value: Value) -> bytes:
 def _format_numbered(name: str, type_id: int) -> WeightFormat:
     if fmt := FORMATS_BY_ID.get(type_id) or foreign_format(type_id):
         return fmt
+    if type_id == 36:  # Stock llama.cpp has retired the number.
+        raise SmolError(
+            f"Tensor {name} has the type I2_S, which only bitnet.cpp reads. Give the model's checkpoint, such as "
+            "microsoft/bitnet-b1.58-2B-4T, whose ternary weights smol keeps exactly."
+        )
     raise SmolError(
         f"Tensor {name} has the unknown type number {type_id}. Use another quantization of the model, such as Q4_K_M."
     )
