@@ -92,7 +92,8 @@ def test_an_output_that_ends_in_a_slash_is_refused(tiny_gguf, tmp_path):
 
 
 def test_a_huge_prompt_is_refused_unread(tiny_gguf):
-    assert "1,000,000 characters" in smol("run", tiny_gguf, "-c", 64, piped=b"word " * 200_000).error()
+    refusal = smol("run", tiny_gguf, "-c", 64, piped=b"word " * 200_000).error()
+    assert "1,000,050 characters" in refusal  # With the template's own.
 
 
 def test_a_deleted_model_can_leave_the_cache(tiny_gguf, tmp_path):

@@ -139,3 +139,6 @@ def test_the_figures_and_the_map_of_a_paged_model(page, tmp_path):
         assert page.text_content("#flash-note") == page.text_content("#speed-note") == "emulated"
         assert page.text_content("#drafts") == str(status["reply"]["accepted_tokens"])
         assert served.log[0].endswith("emulated flash")
+        assert status["reply"]["read_tokens"] == status["reply"]["prompt_tokens"]
+        midway = status | {"state": "busy", "reply": {"read_tokens": 256, "prompt_tokens": 1000}}
+        assert page.evaluate("status => (meters.show(status), byId('state').textContent)", midway) == "reading 25%"

@@ -54,12 +54,14 @@ class ConsoleReporter(Reporter):
                     advance(step := done() - shown)
                     shown += step
 
-        (thread := threading.Thread(target=show, daemon=True)).start()
+        thread = threading.Thread(target=show, daemon=True)
         try:
+            thread.start()
             yield
         finally:
             is_over.set()
-            thread.join()
+            if thread.is_alive():  # Ctrl-C may have come before its start.
+                thread.join()
 
     @contextmanager
     def _show_bars(self) -> Iterator["Progress"]:
