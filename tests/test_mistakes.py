@@ -115,4 +115,4 @@ def test_ctrl_c_in_a_chat_does_not_wait_for_the_prompt(tiny_gguf):
 
     with api.Model(os.fspath(tiny_gguf)) as model:
         reply = Reply([1], endless_prefill(), model._generator.tokenizer, None)
-    assert list(_until_ctrl_c(reply)) == []
+    assert list(_until_ctrl_c(reply, api.Reporter())) == []
