@@ -19,7 +19,7 @@ from smol.scoreboard.records import Record
 from smol.text import read_text
 
 CHECKED_FILE = File("s135", lineup.PEER_Q2_K)  # llama-perplexity scores this one too.
-_IMATRIX_CHUNKS = 32
+_IMATRIX_CHUNKS = 8
 _REPORTER = ConsoleReporter()
 
 
