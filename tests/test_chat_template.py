@@ -44,6 +44,20 @@ def test_prompts_equal_transformers(tmp_path, source):
     assert template.encode(CONVERSATION) == transformers_prompt("smollm", source, tokenize=True)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{% for part in message.content %}{% if part['type'] == 'text' %}{{ part['text'] }}{% endif %}{% endfor %}",
+        "{{ message.content[0]['text'] + '' }}",
+    ],
+    ids=["drops a string", "fails on a string"],
+)
+def test_a_template_that_knows_only_typed_parts_is_given_them(tmp_path, content):
+    template = ChatTemplate(CHATML.replace("{{ message.content }}", content), tiny_tokenizer(tmp_path))
+    assert "text" in template.source
+    assert template.encode(CONVERSATION) == transformers_prompt("smollm", CHATML, tokenize=True)
+
+
 @pytest.mark.parametrize("kind", ["llama-bpe", "extra", "first", "always"])
 def test_one_bos_when_both_template_and_tokenizer_add_it(tmp_path, kind):
     source = "{{ bos_token }}Hello" + CHATML

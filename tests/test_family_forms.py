@@ -35,6 +35,13 @@ WRAPPERS = {
     "lfm2_vl": ("lfm2", _TOWER | {"model_type": "siglip2_vision_model"}),
     "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+    "qwen2_vl": ("qwen2", {"embed_dim": 16, "depth": 1, "num_heads": 2, "hidden_size": 96}),
+    "qwen2_5_vl": ("qwen2", _QWEN_TOWER),
+    "qwen3_vl": ("qwen3", _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+}
+_MROPE = {
+    "qwen2": {"type": "mrope", "mrope_section": [4] * 3},
+    "qwen3": {"rope_type": "default", "mrope_section": [8, 6, 6]},
 }
 
 
@@ -48,6 +55,9 @@ def test_the_text_model_is_taken_from_beside_a_vision_tower(tmp_path, model_type
 
     case, tower = WRAPPERS[model_type]
     parts = json.loads(json.dumps({"text_config": config_of(case), "vision_config": tower}))
+    if case in _MROPE:
+        parts["text_config"] |= {"model_type": model_type + "_text", "rope_scaling": dict(_MROPE[case])}
+        parts["text_config"]["tie_word_embeddings"] = False
     oracle = randomize(AutoModelForImageTextToText.from_config(AutoConfig.for_model(model_type, **parts)))
     folder, reporter = save_checkpoint(oracle, tmp_path), RecordingReporter()
     np.testing.assert_allclose(float_logits(Checkpoint(folder, "tiny", reporter)), logits_of(oracle), atol=5e-4)
@@ -174,6 +184,27 @@ def rewritten(case, path, keys=(), change=lambda weights: weights):
     return ModelFile(path)
 
 
+def test_mrope_as_qwen_publishes_it_is_plain_rope(tmp_path):
+    edit_config(folder := copy_of("qwen3", tmp_path), rope_scaling=_MROPE["qwen2"])
+    np.testing.assert_allclose(float_logits(Checkpoint(folder, "tiny")), family("qwen3").logits, atol=5e-4)
+
+
+@pytest.mark.parametrize(("case", "factor"), [("qwen2", 0.878), ("qwen2: yarn scale", 1.4)])
+def test_yarns_factor_in_a_gguf_counts_only_where_it_does_in_transformers(tmp_path, case, factor):
+    file = rewritten("qwen2", tmp_path / "m.gguf", {"rope.scaling.yarn_attn_factor": np.float32(factor)})
+    np.testing.assert_allclose(float_logits(file), family(case).logits, atol=5e-4)
+
+
+def test_the_first_mixtral_files_are_refused_as_too_old(tmp_path):
+    def apart(weights):
+        for name in [name for name in weights if "_exps" in name]:
+            weights |= {name.replace("_exps", f".{n}"): matrix for n, matrix in enumerate(weights.pop(name))}
+        return weights
+
+    with pytest.raises(SmolError, match=r"each expert apart.*newer GGUF"):
+        build_program(rewritten("mixtral", tmp_path / "m.gguf", change=apart), 8)
+
+
 def test_scales_that_a_gguf_keeps_apart_are_applied(tmp_path):
     def with_scales(weights):
         names = [name for name, array in weights.items() if name.startswith("blk.") and array.ndim == 2]
@@ -207,6 +238,7 @@ def test_scales_that_a_gguf_keeps_apart_are_applied(tmp_path):
         ("bailing_moe", {"n_group": 5}, "contradict"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "for each layer"),
         ("lfm2", {"conv_L_cache": 99}, "conv_L_cache is 99"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
         ("qwen3_5_text", {"linear_num_key_heads": 4}, "contradicts"),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 3}, "ssm_conv1d.weight has the shape"),
     ],

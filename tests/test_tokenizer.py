@@ -36,6 +36,26 @@ def shuffled_texts(extra=()):
     return ["".join(rng.choices(scraps, k=8)) for _ in range(25)]
 
 
+RESPELLED = {
+    "LFM2.5": (
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s"
+    ),
+    "possessive, with raw line ends": (
+        "(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\\p{L}\\p{N}]?+\\p{L}+|\\p{N}{1}| ?[^\\s\\p{L}\\p{N}]++[\r\n]*|\\s*[\r\n]+"
+        "|\\s+(?!\\S)|\\s+"
+    ),
+}
+
+
+@pytest.mark.parametrize("pattern", RESPELLED.values(), ids=RESPELLED)
+def test_a_known_pattern_may_be_spelled_otherwise(tmp_path, pattern):
+    spec = json.loads(oracle("dbrx").to_str())
+    spec["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = pattern
+    expected, tokenizer = tokenizers.Tokenizer.from_str(json.dumps(spec)), tiny_tokenizer(tmp_path, spec)
+    for text in AWKWARD_TEXTS + shuffled_texts([" ", "\n", "\r", "\t"]):
+        assert tokenizer.encode(text) == expected.encode(text).ids, text
+
+
 @pytest.mark.usefixtures("either_load")
 @pytest.mark.parametrize("kind", KINDS)
 def test_ids_and_text_equal_the_oracles(tmp_path, kind):

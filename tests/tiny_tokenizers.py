@@ -56,7 +56,7 @@ _PATTERNS = {
         r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
     ),
 }
-BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "olmo", *_PATTERNS]
+BYTE_LEVEL_KINDS = ["gpt-2", "smollm", "olmo", "minicpm5", *_PATTERNS]
 SENTENCEPIECE_KINDS = ["extra", "first", "always", "never", "gemma"]
 KINDS = BYTE_LEVEL_KINDS + SENTENCEPIECE_KINDS
 
@@ -108,13 +108,14 @@ def _byte_level(kind):
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
 
-    tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken")))
+    tokenizer = tokenizers.Tokenizer(models.BPE(ignore_merges=kind in ("llama-bpe", "tekken", "minicpm5")))
     # Trained on uncut text, it has merges across words and digits, so a wrong cut shows in the ids.
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     _train(tokenizer, AWKWARD_TEXTS, 600, pre_tokenizers.ByteLevel.alphabet())
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     steps = {name: split_by(pattern) for name, pattern in _PATTERNS.items()}
     steps["smollm"] = [pre_tokenizers.Digits(individual_digits=True), words]
+    steps["minicpm5"] = [split_by(r"\p{N}{1,3}")[0], *split_by(_LLAMA3.replace("{1,3}", "+"))]
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps[kind]) if kind in steps else words
     if kind in ("olmo", "qwen2", "qwen35", "bailingmoe2"):
         tokenizer.normalizer = normalizers.NFC()

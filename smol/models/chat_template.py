@@ -17,6 +17,7 @@ Message = Mapping[str, str]  # "role" and "content".
 
 # What templates call their switch for thinking, the usual name first, with its values for off and on.
 _THINKING_SWITCHES = {"enable_thinking": (False, True), "thinking": (False, True), "thinking_budget": (0, -1)}
+_TRIAL_TEXT = "8052417963"  # No template holds it, and no filter changes it.
 
 
 class ChatTemplate:
@@ -88,7 +89,26 @@ class ChatTemplate:
                     break
         return None
 
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """The templates of some models with a vision tower show a message only if it is a list of typed parts."""
+
+        def shows(content: object) -> bool:
+            try:
+                return _TRIAL_TEXT in self._fill([{"role": "user", "content": content}], {})
+            except SmolError as error:
+                if isinstance(error.__cause__, TemplateLimitError):
+                    raise
+                return False
+
+        return "text" in self.source and not shows(_TRIAL_TEXT) and shows(_as_parts(_TRIAL_TEXT))
+
     def _render(self, messages: Sequence[Message], switches: Mapping[str, object]) -> str:
+        if self._wants_parts:
+            return self._fill([{**message, "content": _as_parts(message["content"])} for message in messages], switches)
+        return self._fill(messages, switches)
+
+    def _fill(self, messages: Sequence[Mapping[str, object]], switches: Mapping[str, object]) -> str:
         tokenizer = self._tokenizer
         ids = {"bos": tokenizer.bos_id, "eos": tokenizer.eos_id, "unk": tokenizer.unk_id, "pad": tokenizer.pad_id}
         names = {f"{role}_token": tokenizer.tokens[id_] for role, id_ in ids.items() if id_ is not None}
@@ -109,6 +129,10 @@ class ChatTemplate:
     def _template(self) -> MeteredTemplate:
         """Compiled on first use, so that a broken template does not get in the way of raw completion."""
         return MeteredTemplate(self.source)
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}]
 
 
 def _refuse(reason: object) -> NoReturn:

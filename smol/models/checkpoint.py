@@ -1,6 +1,5 @@
 """A Hugging Face checkpoint, read as the GGUF model that it converts to."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,10 +18,9 @@ from smol.models.decoder import EMBEDDING, HEAD, ROPE_FACTORS
 from smol.models.decoder_config import DecoderConfig
 from smol.models.portability import why_unportable
 from smol.models.registry import build_program, decoder_config
+from smol.models.tensor_names import without_layer
 from smol.models.vocabulary import vocabulary_metadata
 from smol.reporter import SILENT, Reporter
-
-_BLOCK = re.compile(r"^blk\.\d+\.")
 
 
 class Checkpoint(ModelFile):
@@ -81,7 +79,7 @@ class Checkpoint(ModelFile):
 
     def _add_edits(self, edits: dict[str, Edit]) -> None:
         for name, tensor in self.tensors.items():
-            if edit := edits.get(_BLOCK.sub("", name)):
+            if edit := edits.get(without_layer(name)):
                 self._edits[name] = edit
                 self.tensors[name] = replace(tensor, format=F32) if edit.values else tensor
 

@@ -26,7 +26,8 @@ def rope_settings(config: CheckpointConfig) -> CheckpointConfig:
     rope = CheckpointConfig(config.path, defaults | {key: value for key, value in values.items() if value is not None})
     if config.has("original_max_position_embeddings"):
         rope.values["original_max_position_embeddings"] = config.count("original_max_position_embeddings")
-    if (kind := rope.text("rope_type")) not in ("default", "linear", "llama3", "yarn"):
+    # mrope gives an image's three axes a position each. For text they are equal, which makes it plain RoPE.
+    if (kind := rope.text("rope_type")) not in ("default", "mrope", "linear", "llama3", "yarn"):
         raise SmolError(
             f"The model uses {kind!r} RoPE scaling, but smol has only linear, llama3 and yarn. Use another model."
         )

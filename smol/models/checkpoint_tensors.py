@@ -17,7 +17,7 @@ from smol.models.ternary_arrays import Array, unpack_ternary
 from smol.reporter import Reporter
 
 _WRAPPING = re.compile(r"((model|language_model|text_model)\.)*")
-_TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "connector.")
+_TOWERS = ("vision_tower.", "vision_model.", "visual.", "multi_modal_projector.", "connector.", "image_newline")
 _TOWER_NOTE = "The checkpoint also has a vision tower. smol takes its text model alone."
 _LAYER = re.compile(r"layers\.(\d{1,6})\.")
 _EXPERT = re.compile(r"(?<=\.experts\.)\d{1,6}(?=\.)")

@@ -1,7 +1,6 @@
 """What stock llama.cpp would misread or refuse. A file with any of it gets the guard tensor, so that it is refused."""
 
 import copy
-import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -13,6 +12,7 @@ from smol.models import rope
 from smol.models.decoder import ROPE_FACTORS
 from smol.models.registry import architecture_named, decoder_config
 from smol.models.settings import Settings
+from smol.models.tensor_names import without_layer
 from smol.reporter import Reporter
 
 # smol reads these for every family, and llama.cpp only for those that list them as `stock_keys`.
@@ -43,7 +43,7 @@ def why_unportable(metadata: Metadata, tensor_names: Iterable[str] = ()) -> str 
             without = Metadata({name: value for name, value in metadata.items() if name != settings.prefix + key})
             if decoder_config(without) != config:
                 return f"it would ignore the model's {what} ({settings.prefix}{key})"
-    names = {re.sub(r"^blk\.\d+\.", "", name) for name in tensor_names}
+    names = set(map(without_layer, tensor_names))
     optional = {name for name in names if name.endswith(".bias") or name == ROPE_FACTORS}
     if unread := optional - set(architecture.stock_tensors):
         return f"it has no {min(unread)} in a {architecture.name} model"

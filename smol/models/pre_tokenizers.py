@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-DIGIT = r"\p{N}"
+DIGIT, THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 GPT2_WORD = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 
 _LLAMA3_WORD = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
     r"|\s+(?!\S)|\s+"
 )
-_QWEN2_WORD = _LLAMA3_WORD.replace(r"\p{N}{1,3}", DIGIT)
+_QWEN2_WORD = _LLAMA3_WORD.replace(THREE_DIGITS, DIGIT)
 _QWEN35_WORD = _QWEN2_WORD.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _LING_WORD = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]++[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
@@ -17,6 +17,24 @@ _TEKKEN_WORD = (
     rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
     r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+
+# Other spellings of these patterns' parts, which match the same, each with the usual one.
+_SPELLINGS = {
+    "\r": r"\r",
+    "\n": r"\n",
+    "'(?i:[sdmt]|ll|ve|re)|": "(?i:'s|'t|'re|'ve|'m|'ll|'d)|",
+    r"|[^\r\n\p{L}\p{N}]?+\p{L}+|": r"|[^\r\n\p{L}\p{N}]?\p{L}+|",
+    r"|\p{N}{1}|": r"|\p{N}|",
+    r"]++[\r\n]*|": r"]+[\r\n]*|",
+    r"|\s*[\r\n]|": r"|\s*[\r\n]+|",
+}
+_LAST_SPACE = r"|\s+(?!\S)|\s"  # Only a single one is left for the last choice, so a plus there changes nothing.
+
+
+def respelled(pattern: str) -> str:
+    for other, usual in _SPELLINGS.items():
+        pattern = pattern.replace(other, usual)
+    return pattern + "+" * pattern.endswith(_LAST_SPACE)
 
 
 @dataclass(frozen=True)
@@ -37,6 +55,7 @@ _GROUPS = {
     ),
     # llama.cpp's name for Llama 3's tokenizer without BOS, as in SmolLM3. There it merges every word.
     ("smaug-bpe",): PreTokenizer((_LLAMA3_WORD,), ignore_merges=True),
+    ("minicpm5",): PreTokenizer((THREE_DIGITS, _LLAMA3_WORD.replace("{1,3}", "+")), ignore_merges=True),
     ("dbrx",): PreTokenizer((_LLAMA3_WORD,)),
     ("qwen2", "deepseek-r1-qwen", "megrez", "kormo"): PreTokenizer((_QWEN2_WORD,), nfc=True),
     ("qwen35",): PreTokenizer((_QWEN35_WORD,)),  # llama.cpp's own cases for it rule NFC out.

@@ -57,4 +57,7 @@ def read_rope(settings: Settings, head_dim: int) -> Rope:
     first = max(0, math.floor(pair_that_turns(settings.positive(YARN_FAST_KEY, 32))))
     last = min(width - 1, math.ceil(pair_that_turns(settings.positive(YARN_SLOW_KEY, 1))))
     usual = yarn_scale(factor) / yarn_scale(factor, settings.number(YARN_LOG_KEY, 0))
-    return Rope(width, base, factor, (first, last), scale * settings.positive(YARN_SCALE_KEY, usual))
+    # llama.cpp's converter puts two settings here. transformers heeds attention_factor, which is 1 or more, and
+    # ignores attn_factor, which is less in models such as DeepSeek-R1-0528-Qwen3.
+    given = settings.positive(YARN_SCALE_KEY, usual)
+    return Rope(width, base, factor, (first, last), scale * (given if given >= 1 else usual))

@@ -1,11 +1,17 @@
 """The names that most checkpoints give their tensors, and GGUF's for the same."""
 
+import re
+
 from smol.formats.model_file import Tensor
 from smol.formats.repack import is_taps
 from smol.models.architecture import TensorNames
 
 EXPERT_GATE, EXPERT_UP, EXPERT_DOWN = "ffn_gate_exps.weight", "ffn_up_exps.weight", "ffn_down_exps.weight"
 ROUTER, ROUTER_BIAS = "ffn_gate_inp.weight", "exp_probs_b.bias"
+
+
+def without_layer(name: str) -> str:
+    return re.sub(r"^blk\.\d+\.", "", name)
 
 
 def stays_exact(tensor: Tensor) -> bool:

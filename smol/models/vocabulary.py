@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from smol.errors import SmolError
 from smol.formats.metadata import Metadata
 from smol.models.json_files import Json, read_text
-from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PRE_TOKENIZERS, PreTokenizer
+from smol.models.pre_tokenizers import DIGIT, GPT2_WORD, PRE_TOKENIZERS, THREE_DIGITS, PreTokenizer, respelled
 from smol.models.token_keys import (
     ADDED_IDS_KEY,
     BYTE_TOKENS,
@@ -166,6 +166,8 @@ def _byte_level(spec: Json) -> Metadata:
     if last["type"] != "ByteLevel" or last.get("add_prefix_space"):
         raise _unknown_splitting(spec)
     patterns = [_pattern(spec, step) for step in splits] + [GPT2_WORD] * last.get("use_regex", True)
+    if not any(known.patterns == tuple(patterns) for known in PRE_TOKENIZERS.values()):
+        patterns = list(map(respelled, patterns))
     found = PreTokenizer(tuple(patterns), bool(normalizers), bool(spec["model"].get("ignore_merges")))
     alike = {name: known for name, known in PRE_TOKENIZERS.items() if known.patterns == found.patterns}
     if not alike:
@@ -184,7 +186,7 @@ def _pattern(spec: Json, step: Json) -> str:
     if step["type"] == "Split" and "Regex" in step["pattern"]:
         pattern: str = step["pattern"]["Regex"]
         action = step["behavior"], step.get("invert", False)
-        if action == ("Isolated", False) or (action == ("Removed", True) and pattern != DIGIT):
+        if action == ("Isolated", False) or (action == ("Removed", True) and pattern not in (DIGIT, THREE_DIGITS)):
             return pattern
     raise _unknown_splitting(spec)
 

@@ -1,6 +1,7 @@
 """Gated feed-forward blocks: dense, or a mixture of experts."""
 
 from smol import program as op
+from smol.errors import SmolError
 from smol.models.blocks.layers import LayerBuilder
 from smol.models.decoder_config import Mixture
 from smol.program import Activation, Buffer
@@ -18,6 +19,11 @@ def add_feed_forward(builder: LayerBuilder, layer: int) -> None:
 def add_experts(builder: LayerBuilder, layer: int, mixture: Mixture) -> None:
     prefix, bias_name = f"blk.{layer}.ffn_", f"blk.{layer}.exp_probs_b.bias"
     n, k, width, dim = mixture.count, mixture.used, mixture.width, builder.config.dim
+    if builder.has(prefix + "gate.0.weight"):
+        raise SmolError(
+            "This file stores each expert apart, as llama.cpp did until April 2024, and neither it nor smol reads "
+            "that form now. Use a newer GGUF file of the model, or its checkpoint."
+        )
     if mixture.shared_width:
         with builder.scope():
             _add_shared_expert(builder, prefix, mixture)

@@ -13,6 +13,13 @@ from smol.models.settings import Settings, all_but_every
 from smol.models.tensor_names import DENSE, QK_NORMS, experts
 
 _DEFAULTS = {"num_key_value_heads": 32, "max_position_embeddings": 32768, "sliding_window": 4096}
+_QWEN3_DEFAULTS = _DEFAULTS | {"head_dim": 128}
+# The text models beside Qwen's vision towers.
+_QWEN2_VL = dict.fromkeys(
+    ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"),
+    _DEFAULTS | {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
+)
+_QWEN3_VL = {"qwen3_vl_text": _QWEN3_DEFAULTS | {"max_position_embeddings": 128000, "rope_theta": 5e5}}
 
 
 def _qwen2_config(settings: Settings) -> DecoderConfig:
@@ -46,12 +53,12 @@ def _moe_metadata(config: CheckpointConfig) -> Metadata:
 QWEN2 = Architecture(
     name="qwen2",
     decoder_config=_qwen2_config,
-    model_types={"qwen2": _DEFAULTS},
+    model_types={"qwen2": _DEFAULTS, **_QWEN2_VL},
     checkpoint_metadata=_metadata,
     tensor_names=DENSE,
     stock_lacks=lambda config, _: config.odd_heads,
 )
-QWEN3 = Architecture("qwen3", _qwen3_config, {"qwen3": _DEFAULTS | {"head_dim": 128}}, _metadata, {**DENSE, **QK_NORMS})
+QWEN3 = Architecture("qwen3", _qwen3_config, {"qwen3": _QWEN3_DEFAULTS, **_QWEN3_VL}, _metadata, {**DENSE, **QK_NORMS})
 QWEN3_MOE = Architecture(
     name="qwen3moe",
     decoder_config=_qwen3_config,
