@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 
 from smol.errors import SmolError
 from smol.formats import model_file
+from smol.formats.container import Entry, encode_header
 from smol.formats.metadata import Metadata
 from smol.formats.model_file import ModelFile
 from smol.formats.model_writer import stored_tensor, write_model
@@ -370,3 +371,11 @@ def test_a_gguf_with_the_shape_of_bitnet_2b_has_its_activation():
     assert decoder_config(metadata).activation == Activation.SILU
     metadata |= {f"bitnet.{key}": np.uint32(value) for key, value in shape.items()}
     assert decoder_config(metadata).activation == Activation.RELU2
+
+
+def test_microsofts_bitnet_gguf_is_refused_with_the_way_to_run_the_model(tmp_path):
+    entry = Entry("blk.0.ffn_up.weight", (4, 128), 36, 160)
+    header, _ = encode_header(Metadata({"general.architecture": "bitnet-b1.58"}), [entry])
+    (tmp_path / "m.gguf").write_bytes(header + bytes(160))
+    with pytest.raises(SmolError, match=r"I2_S.*checkpoint"):
+        convert(tmp_path / "m.gguf", tmp_path / "out.gguf")
