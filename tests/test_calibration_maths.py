@@ -1,7 +1,6 @@
 """The parts of a calibrated conversion, against transformers, plain NumPy and brute force."""
 
 import itertools
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from smol.formats.registry import F32, FORMATS
 from smol.formats.spec import BlockFormat
 from smol.models.checkpoint import Checkpoint
 from smol.quant.allocation import Option, allocate
-from smol.quant.calibrated import effort, float_model, logits, passes
+from smol.quant.calibrated import float_model, logits, passes
 from smol.quant.calibrated.balance import balanced
 from smol.quant.calibrated.curvature import Curvature
 from smol.quant.calibrated.feedback import group_size, quantize
@@ -145,20 +144,3 @@ def test_a_streamed_byte_costs_more():
         for name, shape in shapes.items()
     }
     assert [tensor.cols for tensor in allocate(options, 48).values()] == [2, 1]
-
-
-@pytest.mark.parametrize(
-    ("n_weights", "threads", "isa", "expected"),
-    [
-        (1.6e9, 1, "avx2", 6250),
-        (1.6e9, 2, "avx512", 12500),
-        (1.6e9, 8, "neon-dotprod", 24576),
-        (3e9, 2, "avx2", 6144),
-        (1e8, 2, "avx2", 24576),
-    ],
-)
-def test_a_stronger_machine_reads_more_text_for_a_large_model(monkeypatch, n_weights, threads, isa, expected):
-    monkeypatch.setattr(effort, "thread_count", lambda: threads)
-    monkeypatch.setattr(effort, "host_isa", lambda: isa)
-    monkeypatch.setattr(effort, "active_weights", lambda _: n_weights)
-    assert effort.wanted_tokens(SimpleNamespace(blocks=[()]), "good") == expected

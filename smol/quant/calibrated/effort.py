@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from smol import program as ops
-from smol.kernels.jit.compiler import host_isa
 from smol.program import weights_of
 from smol.quant.calibrated.float_model import Block, FloatModel
-from smol.quant.calibrated.workers import Workers, thread_count
+from smol.quant.calibrated.workers import Workers
 
-# The least and most tokens, and between those, tokens times the weights that each meets: on two cores with AVX2.
+# The least and most tokens, and between those, tokens times the weights that each meets.
 _TOKENS = {"fast": (2048, 4096, 5e12), "good": (6144, 24576, 1e13), "best": (32768, 65536, 1e14)}
 _PROBED_SHARE, _PROBED_TOKENS = 1 / 5, (1024, 8192)
 _STEADY_PROBE_TOKENS = 2048  # A short text gives up to a third for this, as the mix of types rests on the probe.
@@ -36,13 +35,7 @@ class Split:
 
 def wanted_tokens(model: FloatModel, effort: str) -> int:
     least, most, work = _TOKENS[effort]
-    tokens = max(least, work / max(1, sum(map(active_weights, model.blocks))))
-    return int(min(most, tokens * _machine_strength()))
-
-
-def _machine_strength() -> int:
-    """A faster machine reads more text in the same time. It is not timed, as a resumed run must get the same text."""
-    return max(1, thread_count() // 2 * (2 if host_isa() == "avx512" else 1))
+    return int(np.clip(work / max(1, sum(map(active_weights, model.blocks))), least, most))
 
 
 def split(n_sequences: int, length: int) -> Split:

@@ -57,15 +57,11 @@ class Workers:
 ALONE = Workers()
 
 
-def thread_count() -> int:
-    return min(_MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
-
-
 @contextmanager
 def open_workers() -> Iterator[Workers]:
     import scipy.linalg  # noqa: F401 (It has a BLAS of its own, which must be loaded to be limited.)
 
-    count = thread_count()
+    count = min(_MAX_THREADS, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
     pool = ThreadPoolExecutor(count, initializer=lambda: np.seterr(all="ignore"))
     try:
         with threadpool_limits(1), np.errstate(all="ignore"):  # An overflow is found where results are checked.
