@@ -65,7 +65,7 @@ def test_it_is_put_back_when_smol_is_stopped(box, tiny_gguf, number):
         "agent.BEAT_SECONDS, agent.LEASE_SECONDS = 0.1, 2\n"
         f"install._ANDROID_FOLDER = {str(box.home)!r}\n"
         "build = r.native_executor; r.native_executor = lambda *_: build()\n"
-        "smol.Model.chat = lambda *_: (print(flush=True), time.sleep(300))"
+        "smol.Model.chat = lambda *_, **__: (print(flush=True), time.sleep(300))"
     )
     with started("run", tiny_gguf, *QUESTION, "--on", box.address, "--headless", prelude=prelude) as child:
         child.stdout.readline()
