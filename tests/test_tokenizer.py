@@ -126,9 +126,19 @@ def test_only_long_or_many_texts_load_the_whole_vocabulary(tmp_path, monkeypatch
     assert [size == N_ROWS for size in sizes] == [False, True]
     sizes.clear()
     tokenizer = Tokenizer(metadata)
-    for _ in range(2 * bpe.MAX_PARTIAL_LOADS):
-        tokenizer.encode("Hello")
+    for count in range(2 * bpe.MAX_PARTIAL_LOADS):
+        tokenizer.encode(f"Hello {count}")
     assert [size == N_ROWS for size in sizes] == [False] * bpe.MAX_PARTIAL_LOADS + [True]
+
+
+def test_a_message_that_the_last_prompt_had_is_not_encoded_again(tmp_path, monkeypatch):
+    metadata, seen, spelled = tiny_metadata(tmp_path), [], bpe.Bpe._ids_spelled_in
+    prompts = [f"Be brief.<|im_end|>{question}<|im_end|>{question}" for question in ("Why?", "How so?")]
+    expected = [Tokenizer(metadata).encode(prompt, parse_special=True) for prompt in prompts]
+    monkeypatch.setattr(bpe.Bpe, "_ids_spelled_in", lambda self, texts: seen.append(texts) or spelled(self, texts))
+    tokenizer = Tokenizer(metadata)
+    assert [tokenizer.encode(prompt, parse_special=True) for prompt in prompts] == expected
+    assert seen == [["Be brief.", "Why?"], ["How so?"]]
 
 
 def test_bos_is_not_doubled(tmp_path):

@@ -4,6 +4,7 @@ import os
 import select
 import signal
 import subprocess
+import sys
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from smol.errors import SmolError
 READ_BYTES = 1 << 16
 
 _EXIT_SECONDS = 2
+_PIPE_BYTES = 1 << 19
 
 
 class Pipe:
@@ -43,6 +45,11 @@ class Pipe:
         assert self.process.stdin and self.process.stdout
         self._to, self._from = self.process.stdin.fileno(), self.process.stdout.fileno()
         os.set_blocking(self._to, False)
+        if sys.platform == "linux":
+            import fcntl
+
+            with suppress(OSError):  # A page of a stored prompt then crosses in one write.
+                fcntl.fcntl(self._to, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         self._stop = weakref.finalize(self, _stop, self.process, self._errors, may_prompt)
 
     @property

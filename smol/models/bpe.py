@@ -46,15 +46,23 @@ class Bpe:
         self._reserved = {token for token in reserved if len(token) > 1}
         self._pre_tokenizer = pre_tokenizer
         self._n_loads = 0
+        self._last: dict[str, list[int]] = {}  # A prompt mostly repeats the last one's messages.
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """The lists are not the caller's to change."""
+        encoded = {text: self._last[text] for text in texts if text in self._last}
+        encoded |= self._encode_new([text for text in dict.fromkeys(texts) if text not in encoded])
+        self._last = {text: ids for text, ids in encoded.items() if len(text) <= _PIECE_CHARS}
+        return [encoded[text] for text in texts]
+
+    def _encode_new(self, texts: Sequence[str]) -> dict[str, list[int]]:
         if not texts:
-            return []
+            return {}
         max_chars = max(SHORT_TEXT_CHARS, len(self._tokens))
         is_short = sum(map(len, texts)) <= max_chars and self._n_loads < MAX_PARTIAL_LOADS
         self._n_loads = self._n_loads + 1 if is_short else MAX_PARTIAL_LOADS
         library = self._load(self._ids_spelled_in(texts)) if is_short else self._whole
-        return [[id_ for piece in self._pieces(text) for id_ in library.encode(piece).ids] for text in texts]
+        return {text: [id_ for piece in self._pieces(text) for id_ in library.encode(piece).ids] for text in texts}
 
     def _pieces(self, text: str) -> Iterator[str]:
         """A long text, cut where no token could join the two sides."""
