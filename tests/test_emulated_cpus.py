@@ -16,7 +16,7 @@ from smol.formats.registry import FORMATS
 from smol.formats.repack import repack
 from smol.models.registry import build_program
 from smol.models.tokenizer import Tokenizer
-from smol.program import Unit
+from smol.program import Activation, Unit
 from tests import test_executor_clusters as clusters
 from tests import test_executor_formats as formats
 from tests import test_executor_models as models
@@ -104,12 +104,20 @@ def test_a_layout_that_the_kernels_cannot_read_is_refused(tmp_path, executor_kin
 def test_operations_on_rows(new_program, run, rng):
     ops.test_rms_norm(new_program, run, rng, 45)
     ops.test_rope(new_program, run, rng, 40, 18)
+    ops.test_scaled_rope_on_halves(new_program, run, rng, 40, 18)
+    ops.test_slices_a_sum_and_a_gate_of_one_float(new_program, run, rng)
+    ops.test_each_activation_as_a_gate_of_both_kinds(new_program, run, rng, Activation.GELU)
     ops.test_silu_far_from_zero(new_program, run)
 
 
-@pytest.mark.parametrize(("kv_type", "head_dim"), [("f16", 24), ("q8", 10)])
-def test_attention(new_program, run, rng, kv_type, head_dim):
-    ops.test_attention(new_program, run, rng, kv_type, 3, 1, head_dim, 0.2)
+@pytest.mark.parametrize(("kv_type", "head_dim", "window"), [("f16", 24, 0), ("q8", 10, 37)])
+def test_attention(new_program, run, rng, kv_type, head_dim, window):
+    ops.test_attention(new_program, run, rng, kv_type, 3, 1, head_dim, 0.2, window)
+
+
+def test_recurrent_operations(new_program, run, rng):
+    ops.test_convolve(new_program, run, rng, 45, 4, "SILU")
+    ops.test_gated_delta(new_program, run, rng, 2, 4, 12, 20)
 
 
 def test_experts(new_program, run, rng):
