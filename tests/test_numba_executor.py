@@ -66,7 +66,9 @@ def test_the_kernels_pass_on_a_poorer_machine(settings):
     if settings is POORER_MACHINES["avx2"] and host_isa() == "avx2":
         pytest.skip("this is such a machine")
     tests = [ROOT / f"tests/test_executor_{name}.py" for name in ("formats", "ops")]
-    alike = "Q5_ or Q4_1 or Q4_K or Q3_K or TQ2_0"  # Each takes seconds to compile, from parts that the others use too.
-    command = [sys.executable, "-m", "pytest", "-qx", "-k", f"numba and not ({alike})", *tests]
+    alike = "Q5_ or Q4_1 or Q4_K or Q3_K or Q2_0"  # Each takes seconds to compile, from parts that the others use too.
+    # Only the portable code differs throughout. The others change the vectors' width and the threads.
+    chosen = f"not ({alike})" if settings is POORER_MACHINES["portable-ir"] else "(Q4_0 or F16 or test_gated_delta)"
+    command = [sys.executable, "-m", "pytest", "-qx", "-k", f"numba and {chosen}", *tests]
     result = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
