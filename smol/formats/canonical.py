@@ -11,7 +11,8 @@ from smol.reporter import SILENT, Reporter
 
 PREDICTION_NOTE = "The model's layers for multi-token prediction are left out, which changes none of its answers."
 
-_FUSED_EXPERTS, _SHARED_GATE = "ffn_gate_up_exps.weight", "ffn_gate_inp_shexp.weight"
+SHARED_GATE = "ffn_gate_inp_shexp.weight"
+_FUSED_EXPERTS = "ffn_gate_up_exps.weight"
 _BLOCK = re.compile(r"blk\.(\d{1,6})\.")
 
 
@@ -49,7 +50,7 @@ class _Canonical(ModelFile):
 
 def _parts(tensor: Tensor) -> list[tuple[Tensor, int]]:
     """Each with its first row."""
-    if tensor.name.endswith(_SHARED_GATE) and tensor.shape == (1, tensor.cols):
+    if tensor.name.endswith(SHARED_GATE) and tensor.shape == (1, tensor.cols):
         return [(Tensor(tensor.name, (tensor.cols,), tensor.format), 0)]
     if tensor.name.endswith(_FUSED_EXPERTS) and len(tensor.shape) == 3 and tensor.rows % 2 == 0:
         shape = tensor.n_matrices, tensor.rows // 2, tensor.cols

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from smol.errors import SmolError
-from smol.formats.canonical import PREDICTION_NOTE
+from smol.formats.canonical import PREDICTION_NOTE, SHARED_GATE
 from smol.formats.model_file import Tensor
 from smol.formats.repack import is_taps
 from smol.formats.spec import Bytes
@@ -100,7 +100,7 @@ def _gguf_names(family: Family, stored_name: str) -> tuple[list[str], int | None
 
 def _squeezed(array: Array, name: str) -> Array:
     """torch gives a convolution's taps, and a matrix of one row, an axis that GGUF drops."""
-    has_spare_axis = (is_taps(name) or name.endswith("ffn_gate_inp_shexp.weight")) and array.shape[-2:-1] == (1,)
+    has_spare_axis = (is_taps(name) or name.endswith(SHARED_GATE)) and array.shape[-2:-1] == (1,)
     if has_spare_axis and isinstance(array, StoredArray):
         return replace(array, shape=(*array.shape[:-2], array.shape[-1]))
     return array

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from smol.errors import SmolError
-from smol.models.rope import Rope, read_rope
+from smol.models.rope import ORIGINAL_CONTEXT_KEY, Rope, read_rope
 from smol.models.settings import MAX_EXPERTS, MAX_HEAD_DIM, Settings, all_but_every
 from smol.program import Activation, Scoring
 
@@ -144,7 +144,7 @@ def read_decoder_config(
     mixture = _read_mixture(settings, normalized)
     context, limit = settings.count("context_length"), 0
     if settings.number("attention.temperature_scale", 0):
-        limit = settings.count("rope.scaling.original_context_length")
+        limit = settings.count(ORIGINAL_CONTEXT_KEY)
     return DecoderConfig(
         n_layers=n_layers,
         dim=dim,

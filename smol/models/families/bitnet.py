@@ -6,6 +6,7 @@ from dataclasses import replace
 from smol.formats.metadata import Metadata
 from smol.models.architecture import Architecture, TensorNames
 from smol.models.checkpoint_keys import decoder_metadata
+from smol.models.decoder import HEAD
 from smol.models.decoder_config import ACTIVATION_KEY, DecoderConfig, read_decoder_config
 from smol.models.settings import Settings
 from smol.models.tensor_names import DENSE
@@ -42,7 +43,7 @@ def _decoder_config(settings: Settings) -> DecoderConfig:
 def _stock_lacks(config: DecoderConfig, tensors: Collection[str]) -> str | None:
     if config.activation != Activation.SILU:
         return f"{config.activation.name} gates"
-    return "an untied head" if "output.weight" in tensors else config.odd_heads
+    return "an untied head" if HEAD in tensors else config.odd_heads
 
 
 FAMILIES = (

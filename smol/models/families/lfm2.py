@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from smol.formats.metadata import Metadata
+from smol.formats.spec import round_up
 from smol.models.architecture import QKV_BIASES, Architecture, TensorNames
 from smol.models.checkpoint_config import CheckpointConfig
 from smol.models.checkpoint_keys import decoder_metadata, expert_metadata
@@ -66,7 +67,7 @@ def _dense_metadata(config: CheckpointConfig) -> Metadata:
         width = 2 * width // 3
         if config.has("block_ffn_dim_multiplier"):
             step = config.count("block_multiple_of", 256)
-            width = -(-int(min(config.number("block_ffn_dim_multiplier") * width, MAX_COUNT)) // step) * step
+            width = round_up(int(min(config.number("block_ffn_dim_multiplier") * width, MAX_COUNT)), step)
     return _metadata(config, width)
 
 

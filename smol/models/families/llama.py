@@ -2,6 +2,7 @@
 
 from smol.models.architecture import QKV_BIASES, Architecture
 from smol.models.checkpoint_keys import decoder_metadata
+from smol.models.decoder import ROPE_FACTORS
 from smol.models.decoder_config import read_decoder_config
 from smol.models.tensor_names import DENSE
 
@@ -17,7 +18,7 @@ LLAMA = Architecture(
         "ffn_gate.bias",
         "ffn_up.bias",
         "ffn_down.bias",
-        "rope_freqs.weight",
+        ROPE_FACTORS,
     ),
 )
 FAMILIES = (LLAMA,)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from smol.formats.canonical import SHARED_GATE
 from smol.formats.metadata import Metadata
 from smol.models.architecture import QKV_BIASES, Architecture, Edit, TensorNames
 from smol.models.checkpoint_config import CheckpointConfig
@@ -20,7 +21,7 @@ _NAMES: TensorNames = {
     **QK_NORMS,
     **experts("mlp"),
     **feed_forward("mlp.shared_expert", "_shexp"),
-    "mlp.shared_expert_gate.weight": ("ffn_gate_inp_shexp.weight",),
+    "mlp.shared_expert_gate.weight": (SHARED_GATE,),
     "post_attention_layernorm.weight": ("post_attention_norm.weight",),
     "linear_attn.in_proj_qkv.weight": ("attn_qkv.weight",),
     "linear_attn.in_proj_z.weight": ("attn_gate.weight",),
